@@ -1,0 +1,1 @@
+"""Communication between the mesh's processes."""

@@ -1,0 +1,1 @@
+"""Configuration, stored state and pure decisions. Nothing here imports Ray or torch."""

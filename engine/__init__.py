@@ -1,0 +1,1 @@
+"""Inference on one device: scheduling, memory, models and kernels."""

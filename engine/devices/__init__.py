@@ -1,0 +1,1 @@
+"""Memory and ordered execution on each kind of device."""

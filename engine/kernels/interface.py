@@ -1,0 +1,154 @@
+"""The kernels that layers and the sampler call.
+
+Kernels write to tensors that the caller owns and run in the order of their calls, some time after the call
+returns. Activations are [rows, width] with unit column stride and any row stride that is a multiple of 16.
+Index tensors are int32. Every tensor starts on a 16-byte boundary. Sums are taken in float32.
+"""
+
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..layout import BLOCK_TOKENS, BLOCK_UNIT_BYTES
+
+__all__ = ["BLOCK_TOKENS", "BLOCK_UNIT_BYTES", "Activation", "Draws", "Edits", "Kernels", "LayerCache", "Norm", "Rows"]
+
+Activation = Literal["silu", "relu", "gelu", "gelu_tanh"]
+
+
+class Norm(NamedTuple):
+    """RMSNorm, or LayerNorm if `centered`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool
+
+
+class Rows(NamedTuple):
+    """Where each row of a step stands in its sequence, for one cache group.
+
+    The first `decodes` rows each belong to a sequence of their own. The others are covered by `tiles`.
+    Position p of row r's sequence lies in slot `p % BLOCK_TOKENS` of the block
+    `tables[table_starts[r] + p // BLOCK_TOKENS]`. A table start of -1 marks a padding row, which reads and
+    writes no cache. Entries for blocks that lie wholly before a row's window are stale.
+    """
+
+    positions: Tensor  # [rows]
+    table_starts: Tensor  # [rows]
+    tables: Tensor  # flat; each entry is a block's offset in the pool, in units of BLOCK_UNIT_BYTES
+    decodes: int
+    tiles: Tensor  # [tiles, 2]: first row and row count, at most `tile_rows`, consecutive in one sequence
+
+
+class LayerCache(NamedTuple):
+    """One layer's share of every block of a cache group.
+
+    It starts `offset_bytes` into a block and has room for 2 * kv_heads * BLOCK_TOKENS * padded_dim elements,
+    where padded_dim is `head_dim` rounded up to 16. Their order is the kernels' business. Slots that were not
+    written hold arbitrary bits, NaN included.
+    """
+
+    pool: Tensor  # uint8, the device's whole page pool
+    offset_bytes: int
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int  # a query sees this many positions, its own included; 0 is all of them
+
+
+class Edits(NamedTuple):
+    """Changes to single logits. Row r owns entries `starts[r]:starts[r + 1]`, whose tokens are distinct."""
+
+    starts: Tensor
+    tokens: Tensor
+    penalties: Tensor  # float32: divides a positive logit and multiplies a negative one
+    shifts: Tensor  # float32, added afterwards; may be -inf
+
+
+class Draws(NamedTuple):
+    """How to pick each row's token. Every tensor is [rows]."""
+
+    temperature: Tensor  # float32; 0 takes the largest logit, and the lowest token among equals
+    top_p: Tensor  # float32; 1 is off
+    min_p: Tensor  # float32; 0 is off
+    top_k: Tensor  # 0 is off
+    key_low: Tensor
+    key_high: Tensor
+    forced: Tensor  # a token to return without drawing, or -1
+    slots: Tensor  # where in `latest` the token also goes, or -1
+    filtered: bool  # whether any row uses top_k, top_p or min_p
+
+
+class Kernels(Protocol):
+    """Matrices are in the device's checkpoint layout and the model's dtype."""
+
+    def tile_rows(self, heads: int, kv_heads: int) -> int:
+        """The most rows that one attention tile may hold."""
+        ...
+
+    def embed(self, ids: Tensor, latest: Tensor, table: Tensor, out: Tensor, first: int, add: bool) -> None:
+        """Set, or `add` to, each row of `out` the table's row `first + id`. An id below 0 is `latest[-1 - id]`."""
+        ...
+
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        """out[i] = x[indices[i]]."""
+        ...
+
+    def norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
+        """Add `delta` to `residual` in place, and normalise the sum into `out`, which may be `residual`."""
+        ...
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        """out = x @ weight.T + bias. May overwrite the columns of `out` up to the next multiple of 16."""
+        ...
+
+    def activate(self, x: Tensor, kind: Activation, out: Tensor) -> None:
+        """out = f(x), or f(left half) * right half where `x` is twice as wide as `out`."""
+        ...
+
+    def angles(self, positions: Tensor, frequencies: Tensor, scale: float, out: Tensor) -> None:
+        """Fill float32 `out` [rows, 2 * len(frequencies)] with scaled cosines, then scaled sines."""
+        ...
+
+    def rotate_and_store(
+        self, qkv: Tensor, angles: Tensor | None, norms: tuple[Norm, Norm] | None, rows: Rows, cache: LayerCache
+    ) -> None:
+        """Prepare queries in place, and write keys and values to the cache.
+
+        A row of `qkv` is all query heads, then key heads, then value heads. Each query and key head gets its
+        RMSNorm from `norms`, then RoPE, which pairs element i with element i + head_dim / 2.
+        """
+        ...
+
+    def attend(
+        self, qkv: Tensor, scale: float, rows: Rows, cache: LayerCache, scratch: Tensor, out: Tensor, lse: Tensor
+    ) -> None:
+        """Causal attention of the queries in `qkv` over the cache, which already holds this step's rows.
+
+        `out` is [rows, heads * head_dim]. `lse` is float32 [rows, heads]: the natural log-sum-exp of the scaled
+        scores. Decode rows split their context as far as `scratch`, flat float32, has room for.
+        """
+        ...
+
+    def adjust(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
+        """Copy `logits` to float32 `out`, with `edits` applied."""
+        ...
+
+    def sample(self, logits: Tensor, draws: Draws, scratch: Tensor, tokens: Tensor, latest: Tensor) -> None:
+        """Pick a token per row by Gumbel-max. It is within the vocabulary even if the logits are NaN.
+
+        After temperature, top_k applies, then top_p to what is left, then min_p; ties at a cut are kept. Token
+        t's noise is -log(-log(1 - (h + 0.5) / 2**32)) with h = mix(mix(t ^ key_low) + key_high) in uint32, where
+        mix(x) is x ^= x >> 16; x *= 0x7FEB352D; x ^= x >> 15; x *= 0x846CA68B; x ^= x >> 16.
+        """
+        ...
+
+    def score(self, logits: Tensor, tokens: Tensor, logprobs: Tensor, top_tokens: Tensor, top_logprobs: Tensor) -> None:
+        """Write each row's float32 log-probability of its token, and its k best tokens, best first.
+
+        `top_tokens` and `top_logprobs` are contiguous [rows, k], where k is 0 to 20 and within the vocabulary.
+        """
+        ...

@@ -1,0 +1,1 @@
+"""The layers from which every family's decoder is built."""

@@ -1,0 +1,1 @@
+"""The checkpoint format, model sources and storage tiers."""

@@ -1,0 +1,1 @@
+"""The gateway, the launcher and the command line."""
