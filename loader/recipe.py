@@ -34,6 +34,7 @@ class TensorPlan:
     layout: Layout = "rows"
     transposed: bool = False
     twin: str | None = None  # an earlier tensor whose bytes are shared if they turn out equal
+    lookup: bool = False  # a "rows" table whose single rows can be fetched before the rest is loaded
 
 
 @dataclass(frozen=True)
