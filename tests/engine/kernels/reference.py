@@ -1,0 +1,92 @@
+"""What each kernel computes, in plain torch on the host."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+ACTIVATIONS = {
+    "silu": F.silu,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+
+
+def embed(ids, latest, table, first):
+    tokens = [token if token >= 0 else int(latest[-1 - token]) for token in ids]
+    return table[[first + token for token in tokens]]
+
+
+def norm(x, weight, bias, eps, centered):
+    if centered:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+    return x if bias is None else x + bias
+
+
+def activate(x, kind, width):
+    value = ACTIVATIONS[kind](x[:, :width])
+    return value if x.shape[1] == width else value * x[:, width:]
+
+
+def angles(positions, frequencies, scale):
+    """The product is rounded to float32 before the cosine is taken, as in transformers."""
+    turns = (positions.float()[:, None] * frequencies).double()
+    return (torch.cat([turns.cos(), turns.sin()], dim=1) * scale).float()
+
+
+def rotate(heads, angles):
+    """`heads` is [rows, heads, head_dim]."""
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    left, right = heads.chunk(2, dim=-1)
+    return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=-1)
+
+
+def attend(queries, keys, values, scale, window):
+    """Attend from the last len(queries) positions of one sequence. All three are [positions, heads, head_dim]."""
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
+    distance = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
+    hidden = (distance < 0) | (distance >= (window or len(keys)))
+    scores = (torch.einsum("qhd,khd->qhk", queries, keys) * scale).masked_fill(hidden[:, None], -torch.inf)
+    return torch.einsum("qhk,khd->qhd", scores.softmax(-1), values).flatten(1), scores.logsumexp(-1)
+
+
+def adjust(logits, edits):
+    """`edits` holds a list of (token, penalty, shift) for each row."""
+    out = logits.clone()
+    for row, entries in zip(out, edits, strict=True):
+        for token, penalty, shift in entries:
+            row[token] = (row[token] / penalty if row[token] > 0 else row[token] * penalty) + shift
+    return out
+
+
+def mix(x):
+    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    return x ^ (x >> 16)
+
+
+def noise(vocab, key_low, key_high):
+    low, high = np.array([key_low, key_high], np.int32).view(np.uint32)
+    hashes = mix(mix(np.arange(vocab, dtype=np.uint32) ^ low) + high)
+    return torch.from_numpy(-np.log(-np.log1p(-(hashes + 0.5) / 2**32)))
+
+
+def candidates(logits, temperature, top_k, top_p, min_p):
+    """One row's logits after temperature, with -inf for the tokens that a filter removes."""
+    scaled = logits.double() / temperature
+    if 0 < top_k < len(scaled):
+        scaled[scaled < scaled.topk(top_k).values[-1]] = -torch.inf
+    if top_p < 1:
+        ranked = scaled.sort(descending=True).values
+        last = min(int((ranked.softmax(0).cumsum(0) < top_p).sum()), len(ranked) - 1)
+        scaled[scaled < ranked[last]] = -torch.inf
+    scaled[(scaled - scaled.max()).exp() < min_p] = -torch.inf
+    return scaled
+
+
+def sample(logits, temperature, top_k, top_p, min_p, key_low, key_high):
+    if temperature == 0:
+        return int((logits == logits.max()).nonzero()[0])
+    return int((candidates(logits, temperature, top_k, top_p, min_p) + noise(len(logits), key_low, key_high)).argmax())

@@ -1,0 +1,76 @@
+"""The contract of the kernels that treat each row alone."""
+
+import pytest
+import torch
+
+from embermesh.engine.kernels.interface import Norm
+from tests.engine.kernels import reference
+
+
+@pytest.mark.parametrize("storage", ["matrix", "table"])
+@pytest.mark.parametrize(("width", "first", "add"), [(37, 0, False), (64, 2, True), (2100, 0, False)])
+def test_embed_looks_up_ids_and_the_latest_tokens(backend, storage, width, first, add):
+    table, before = backend.random(53, width), backend.random(5, width)
+    ids, latest = [0, 50, -1, 17, -3], [31, 9, 16]
+    out = backend.activations(before) if add else backend.blank(5, width)
+    args = backend.ints(ids), backend.ints(latest), getattr(backend, storage)(table)
+    backend.run(lambda kernels: kernels.embed(*args, out, first, add))
+    backend.check(out, reference.embed(ids, latest, table, first) + (before if add else 0))
+
+
+@pytest.mark.parametrize("width", [37, 2100])
+def test_gather_copies_the_chosen_rows(backend, width):
+    values = backend.random(9, width)
+    x, indices, out = backend.activations(values), backend.ints([8, 0, 3, 3]), backend.blank(4, width)
+    backend.run(lambda kernels: kernels.gather(x, indices, out))
+    assert torch.equal(out.float().cpu(), values[[8, 0, 3, 3]])
+
+
+@pytest.mark.parametrize("width", [37, 576])
+@pytest.mark.parametrize(
+    ("centered", "biased", "added", "in_place"),
+    [(False, False, True, False), (False, False, False, False), (True, True, True, True), (True, False, False, False)],
+)
+def test_norm_adds_to_the_residual_and_normalises_the_sum(backend, width, centered, biased, added, in_place):
+    values, change, weight = backend.random(3, width), backend.random(3, width).abs(), backend.random(width)
+    bias = backend.random(width) if biased else None
+    residual, delta = backend.activations(values), backend.activations(change) if added else None
+    out = residual if in_place else backend.blank(3, width)
+    norm = Norm(backend.vector(weight), backend.vector(bias), 1e-2, centered)
+    backend.run(lambda kernels: kernels.norm(residual, delta, norm, out))
+    total = values + change if added else values
+    backend.check(out, reference.norm(total, weight, bias, 1e-2, centered))
+    if not in_place:
+        backend.check(residual, total)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 37, 53), (3, 64, 16), (16, 130, 200), (71, 576, 101)])
+def test_linear_multiplies_by_the_transposed_matrix(backend, rows, inputs, outputs, biased):
+    values, weight = backend.random(rows, inputs), (backend.random(outputs, inputs) / 16).to(backend.dtype).float()
+    bias = backend.random(outputs) if biased else None
+    args, out = (
+        (backend.activations(values), backend.matrix(weight), backend.vector(bias)),
+        backend.blank(rows, outputs),
+    )
+    backend.run(lambda kernels: kernels.linear(*args, out))
+    backend.check(out, torch.nn.functional.linear(values, weight, bias))
+
+
+@pytest.mark.parametrize("kind", reference.ACTIVATIONS)
+@pytest.mark.parametrize(("width", "gated"), [(37, True), (37, False), (2100, True)])
+def test_activate_applies_the_function_and_the_gate(backend, kind, width, gated):
+    values = backend.random(3, width * (2 if gated else 1)) * 2
+    values[0, :4] = torch.tensor([-200.0, 200.0, 0.0, -12.0])
+    x, out = backend.activations(values), backend.blank(3, width)
+    backend.run(lambda kernels: kernels.activate(x, kind, out))
+    backend.check(out, reference.activate(values, kind, width))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32], ids=["float32"])
+@pytest.mark.parametrize("pairs", [4, 40, 64])
+def test_angles_stay_accurate_at_distant_positions(backend, pairs):
+    positions, frequencies = torch.tensor([0, 1, 77, 4095, 131071]), 500000.0 ** -(torch.arange(pairs) / pairs)
+    args, out = (backend.ints(positions), backend.floats(frequencies)), backend.blank(5, 2 * pairs, torch.float32)
+    backend.run(lambda kernels: kernels.angles(*args, 1.25, out))
+    backend.check(out, reference.angles(positions, frequencies, 1.25))
