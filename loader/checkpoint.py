@@ -1,0 +1,69 @@
+"""A checkpoint as workers see it: one raw image, cut into chunks, and where each tensor lies in it."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .recipe import PANEL_ROWS, DType, Layout, TensorPlan
+
+FORMAT_VERSION = 1
+CHUNK_BYTES = 32 << 20
+ALIGN_BYTES = 4096
+ITEM_BYTES: Mapping[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    """`nbytes` at the 4 KiB aligned `offset` of the raw image: a contiguous array of `stored_shape`."""
+
+    offset: int
+    nbytes: int
+    dtype: DType
+    shape: tuple[int, ...]
+    layout: Layout
+    stored_shape: tuple[int, ...]
+    lookup: bool
+
+    @classmethod
+    def planned(cls, plan: TensorPlan, offset: int) -> "TensorEntry":
+        stored = shape = tuple(plan.shape)
+        if plan.layout == "panels":
+            pack = 4 // ITEM_BYTES[plan.dtype]
+            stored = (-(-shape[0] // PANEL_ROWS), -(-shape[1] // pack), PANEL_ROWS, pack)
+        nbytes = math.prod(stored) * ITEM_BYTES[plan.dtype]
+        return cls(offset, nbytes, plan.dtype, shape, plan.layout, stored, plan.lookup)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Chunk i is the bytes of the raw image from i * chunk_bytes on. Only the last chunk can be short."""
+
+    id: str
+    revision: str
+    chunk_bytes: int
+    chunks: int
+    size_bytes: int  # a multiple of 4 KiB
+    tensors: Mapping[str, TensorEntry]
+    meta: Mapping[str, Any]
+
+    def chunk_size(self, index: int) -> int:
+        """The raw bytes in chunk `index`."""
+        return min(self.chunk_bytes, self.size_bytes - index * self.chunk_bytes)
+
+    def chunks_of(self, tensor: str) -> range:
+        """The chunks that hold any of a tensor's bytes."""
+        entry = self.tensors[tensor]
+        return range(entry.offset // self.chunk_bytes, -(-(entry.offset + entry.nbytes) // self.chunk_bytes))
+
+
+def checkpoint_id(location: str, revision: str, variant: str, chunk_bytes: int) -> str:
+    """32 hex digits, the same on every node. Two folders can share sizes and times, so the location counts too."""
+    identity = json.dumps([FORMAT_VERSION, location, revision, variant, chunk_bytes])
+    return hashlib.sha256(identity.encode()).hexdigest()[:32]
