@@ -1,0 +1,136 @@
+"""The remote tier: puts a checkpoint on SSD, as a copy from another node or by converting its source."""
+
+import errno
+import json
+import os
+import timeit
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import msgpack
+import numpy as np
+import structlog
+
+from . import codec
+from .checkpoint import Checkpoint
+from .convert import Conversion
+from .disk import aligned_buffer, read_direct
+from .errors import Damaged, LoaderError, SourceChanged
+from .index import Index, checksum
+from .meters import Meter
+from .pipeline import map_ahead
+from .recipe import Planner, Recipe
+from .sources import Source, open_folder
+from .ssd import SsdStore
+from .weights import open_weights
+from .wire import Dialer
+
+Progress = Callable[[str, int, int], None]  # stage, bytes done, bytes in all
+Peer = tuple[str, int]
+
+_PEER_STREAMS = 4
+_PEER_TIMEOUT_S = 30.0
+_PROBE_BYTES = 16 << 20
+
+log = structlog.get_logger()
+
+
+class Fetcher:
+    """The caller keeps two fetches of one checkpoint from running at once."""
+
+    def __init__(self, ssd: SsdStore, secret: bytes, chunk_bytes: int, packed_dram: bool) -> None:
+        self.meter = Meter(window_s=60.0)  # raw bytes delivered
+        self._ssd, self._secret, self._chunk_bytes, self._packed_dram = ssd, secret, chunk_bytes, packed_dram
+
+    def convert(self, checkpoint_id: str, source: Source, planner: Planner, progress: Progress) -> Index:
+        with self._ssd.scratch() as scratch, self.meter.moving():
+            progress("plan", 0, 0)
+            source.copy_small_files(scratch / "source")
+            weights = open_weights(source, scratch)
+            recipe = planner(scratch / "source", {name: weight.info for name, weight in weights.items()})
+            return self._store(
+                checkpoint_id, source, recipe, Conversion(recipe.tensors, weights, self._chunk_bytes), progress
+            )
+
+    def copy(self, checkpoint_id: str, peers: Sequence[Peer], progress: Progress) -> Index | None:
+        """Copy from the first peer that has an intact copy. None if none has."""
+        for peer in peers:
+            try:
+                with closing(Dialer(peer, self._secret, timeout_s=_PEER_TIMEOUT_S)) as dialer, self.meter.moving():
+                    return self._copy(checkpoint_id, dialer, progress)
+            except (OSError, LoaderError) as error:
+                log.info("peer_skipped", peer=peer, checkpoint=checkpoint_id, reason=str(error))
+        return None
+
+    def _store(
+        self, checkpoint_id: str, source: Source, recipe: Recipe, image: Conversion, progress: Progress
+    ) -> Index:
+        size, packing = image.size_bytes, self._packed_dram or self._packing_pays
+        least_bytes = size * 3 // 4 if packing else size
+        with self._ssd.draft(checkpoint_id, least_bytes) as draft, closing(image.chunks(packing)) as chunks:
+            progress("convert", 0, size)
+            for data, packed in chunks:
+                draft.append(data, packed)
+                progress("convert", min(len(draft.chunks) * self._chunk_bytes, size), size)
+            if Path(source.location).is_absolute() and open_folder(Path(source.location)).revision != source.revision:
+                raise SourceChanged("its files changed while they were being read. Try again.")
+            meta = json.loads(json.dumps(dict(recipe.meta)))  # as it will be after a restart
+            checkpoint = Checkpoint(
+                checkpoint_id, source.revision, self._chunk_bytes, len(draft.chunks), size, image.tensors, meta
+            )
+            files = msgpack.Packer().pack(dict(recipe.files))
+            index = Index(
+                checkpoint, source.location, recipe.tensors, tuple(draft.chunks), image.row_checksums, checksum(files)
+            )
+            self._ssd.publish(draft, index, files)
+        self.meter.add(size)
+        return index
+
+    def _copy(self, checkpoint_id: str, peer: Dialer, progress: Progress) -> Index:
+        encoded, files = peer.call("describe", checkpoint_id)
+        index = Index.decode(encoded, f"the peer's copy of {checkpoint_id}")
+        if index.id != checkpoint_id or checksum(files) != index.files_checksum:
+            raise Damaged("The peer sent the wrong index or files.")
+        chunks = map_ahead(lambda i: peer.call("chunk", checkpoint_id, i), range(len(index.chunks)), _PEER_STREAMS)
+        with self._ssd.draft(checkpoint_id, index.stored_bytes) as draft, closing(chunks):
+            for expected, data in zip(index.chunks, chunks, strict=True):
+                if draft.append(np.frombuffer(data, np.uint8), expected.packed) != expected:
+                    raise Damaged("A chunk from the peer fails its checksum.")
+                progress("copy", draft.nbytes, index.stored_bytes)
+            self._ssd.publish(draft, index, files)
+        self.meter.add(index.checkpoint.size_bytes)
+        return index
+
+    @cached_property
+    def _packing_pays(self) -> bool:
+        """Whether reading a quarter less saves more time than this node's cores need to unpack it."""
+        raw = aligned_buffer(_PROBE_BYTES)
+        raw.view(np.uint16)[:] = np.random.default_rng(0).integers(0x3C00, 0x4000, _PROBE_BYTES // 2, np.uint16)
+        packed = codec.pack(raw)
+        assert packed is not None
+        with self._ssd.scratch() as scratch, (scratch / "probe").open("wb") as file:
+            file.write(raw.data)
+            os.fsync(file.fileno())
+            read_s = _best_time(lambda: read_direct(scratch / "probe", 0, raw))
+        return read_s / 4 > _best_time(lambda: codec.unpack(packed, raw)) / len(os.sched_getaffinity(0))
+
+
+@contextmanager
+def explaining(source: str) -> Generator[None]:
+    """Name the source in any failure to fetch it. A planner's ValueError passes unchanged."""
+    try:
+        yield
+    except LoaderError as error:
+        raise type(error)(f"Cannot load {source}: {error}") from None
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        reason = (
+            f"the disk is full ({error.strerror}). Free some space, or lower --ssd" if full else f"{error}. Fix that"
+        )
+        raise LoaderError(f"Cannot load {source}: {reason}, then try again.") from None
+
+
+def _best_time(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, number=1, repeat=3))
