@@ -14,6 +14,10 @@ class CacheGroup:
     window: int  # 0 is the whole context
     block_bytes: int
 
+    def first_block(self, position: int) -> int:
+        """The first block that a query at `position` sees."""
+        return max(position - self.window + 1, 0) // BLOCK_TOKENS if self.window else 0
+
 
 @dataclass(frozen=True)
 class ModelLayout:
@@ -26,3 +30,8 @@ class ModelLayout:
     vocab_size: int
     max_rows: int  # in one step
     max_logit_rows: int  # rows of one step that get logits
+
+    def most_blocks(self, tokens: int) -> list[int]:
+        """Per cache group, the most blocks that a sequence of this length holds at once."""
+        whole = -(-tokens // BLOCK_TOKENS)
+        return [min(whole, (g.window + self.max_rows) // BLOCK_TOKENS + 2) if g.window else whole for g in self.groups]

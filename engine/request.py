@@ -66,3 +66,4 @@ class Failure(NamedTuple):
 
     request: int
     message: str
+    retry: bool = False  # the model's source has changed, so registering it again may cure this

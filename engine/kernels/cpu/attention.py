@@ -1,0 +1,199 @@
+"""Paged attention on the matrix tiles.
+
+In a block, each KV head has its keys, then its values. The keys are one panel whose columns are the block's tokens.
+The values are one panel for every 16 elements of the head, whose depth is the tokens. The first eight arguments of
+an operation here are: the layer's address in block 0, its float type, heads, KV heads, head size, positions, table
+starts and tables.
+"""
+
+import math
+from typing import Any
+
+from ..interface import BLOCK_UNIT_BYTES
+from .linear import even_share
+from .native import (
+    FLOAT32,
+    LINE_BYTES,
+    PANEL,
+    call,
+    exp,
+    f32,
+    floats,
+    helper,
+    in_panel,
+    ints,
+    larger,
+    longs,
+    maximum,
+    operation,
+    prefetch,
+    real,
+    write,
+)
+from .rowwise import normalise
+
+CHUNK_TOKENS = 512  # of keys and values, which stay in cache while all of a task's queries pass over them
+_NOTHING = -1e30  # the log-sum-exp of no scores
+
+
+@helper
+def _sizes(kind: int, head_dim: int) -> tuple[int, int]:
+    """The padded head size, and the bytes of one value panel."""
+    return (head_dim + PANEL - 1) // PANEL * PANEL, PANEL * PANEL * (4 if kind == FLOAT32 else 2)
+
+
+@operation
+def rotate_and_store(a: Any, row: int, scratch: int) -> None:
+    layer, kind, heads, kv_heads, head_dim = a[0], a[1], a[2], a[3], a[4]
+    position, table_start, tables = ints(a[5])[row], ints(a[6])[row], ints(a[7])
+    qkv, angles = a[8] + row * a[9], floats(a[10] + row * a[11])
+    if table_start < 0:
+        return
+    half = head_dim // 2
+    for head in range(heads + kv_heads):
+        x = floats(qkv + 4 * head * head_dim)
+        if a[12]:
+            weight, eps = (a[12], a[13]) if head < heads else (a[14], a[15])
+            normalise(x, head_dim, floats(weight), real(eps), 0, x)
+        if a[10]:
+            for i in range(half):
+                low, high, cos, sin = x[i], x[half + i], angles[i], angles[half + i]
+                x[i], x[half + i] = low * cos - high * sin, high * cos + low * sin
+    padded, panel_bytes = _sizes(kind, head_dim)
+    keys_bytes, slot = padded // PANEL * panel_bytes, position % PANEL
+    for head in range(kv_heads):
+        keys = layer + tables[table_start + position // PANEL] * BLOCK_UNIT_BYTES + 2 * head * keys_bytes
+        key, value = floats(qkv + 4 * (heads + head) * head_dim), floats(qkv + 4 * (heads + kv_heads + head) * head_dim)
+        for i in range(head_dim):
+            write(keys, in_panel(slot, i, kind), kind, key[i])
+            write(keys + keys_bytes + i // PANEL * panel_bytes, in_panel(i % PANEL, slot, kind), kind, value[i])
+
+
+@helper
+def _soften(scores: Any, count: int, first: int, end: int, best: float) -> tuple[float, float]:
+    """Turn scores[first:end] into weights and zero the rest. Returns the new largest score and the weights' sum."""
+    first, end = min(max(first, 0), count), min(max(end, 0), count)
+    for i in range(first):
+        scores[i] = _NOTHING
+    best, total = larger(best, maximum(scores, end)), f32(0)
+    for i in range(first, end):
+        scores[i] = exp(scores[i] - best)
+        total += scores[i]
+    for i in range(first):
+        scores[i] = 0
+    for i in range(end, count):
+        scores[i] = 0
+    return best, total
+
+
+@operation
+def attend(a: Any, task: int, scratch: int) -> None:
+    """A task is one KV head of one tile, or of one split of a decode row's context."""
+    kind, heads, kv_heads, head_dim, window, scale, tiles = a[1], a[2], a[3], a[4], a[10], real(a[11]), longs(a[12])
+    decodes, splits, query_tiles, tile_count = a[13], a[14], ints(a[15]), a[16]
+    group, (padded, panel_bytes) = heads // kv_heads, _sizes(kind, head_dim)
+    keys_bytes = padded // PANEL * panel_bytes
+    out, out_stride, lse, lse_stride = a[17], a[18], a[19], a[20]
+    if task < tile_count * kv_heads:
+        head, index, split, splits = task // tile_count, tile_count - 1 - task % tile_count, 0, 1
+        row, rows = query_tiles[2 * index], query_tiles[2 * index + 1]
+    else:
+        index, split = divmod(task - tile_count * kv_heads, splits)
+        row, head, rows = index // kv_heads, index % kv_heads, 1
+        if splits > 1:  # partial results go to the scratch, as [splits, decodes, heads * (head_dim + 1)]
+            out_stride = lse_stride = 4 * heads * (head_dim + 1)
+            out = a[21] + split * decodes * out_stride
+            lse = out + 4 * heads * head_dim
+    position, table_start = ints(a[5])[row], ints(a[6])[row]
+    if table_start < 0:
+        return
+    table, keys = a[7] + 4 * table_start, a[0] + 2 * head * keys_bytes
+    first_block = max(position - window + 1, 0) // PANEL if window else 0
+    skipped, blocks = even_share((position + rows + PANEL - 1) // PANEL - first_block, splits, split)
+    begin = (first_block + skipped) * PANEL
+    end = min(begin + blocks * PANEL, position + rows)
+
+    queries, stride = rows * group, 4 * padded
+    scores = scratch + LINE_BYTES
+    part = scores + 4 * tiles[0] * CHUNK_TOKENS
+    q = part + tiles[0] * stride
+    sums = q + queries * stride
+    bests, totals = floats(sums + queries * stride), floats(sums + queries * (stride + 4))
+    ints(scratch)[0] = 0  # a block table of one piece
+    for query in range(queries):
+        source = floats(a[8] + (row + query // group) * a[9] + 4 * (head * group + query % group) * head_dim)
+        for i in range(head_dim):
+            floats(q + query * stride)[i] = source[i] * scale
+            floats(sums + query * stride)[i] = 0
+        bests[query], totals[query] = _NOTHING, 0
+
+    passes = (queries + tiles[0] - 1) // tiles[0]
+    for chunk in range(begin, end, CHUNK_TOKENS):
+        for turn in range(passes):
+            first, count = even_share(queries, passes, turn)
+            tokens = min(CHUNK_TOKENS, min(end, position + (first + count - 1) // group + 1) - chunk)
+            if tokens <= 0:
+                continue
+            tile, entries, blocks = tiles[2 * count], table + 4 * (chunk // PANEL), (tokens + PANEL - 1) // PANEL
+            for block in range(blocks):
+                panel = keys + ints(entries)[block] * BLOCK_UNIT_BYTES
+                following = keys + ints(entries)[min(block + 1, blocks - 1)] * BLOCK_UNIT_BYTES
+                if turn == 0:
+                    for line in range(0, keys_bytes, LINE_BYTES):
+                        prefetch(panel + keys_bytes + line)
+                operands = (q + first * stride, stride, panel, 0, head_dim, scratch, head_dim)
+                call(tile, operands + (scores + block * LINE_BYTES, 4 * CHUNK_TOKENS, following, LINE_BYTES))  # noqa: RUF005
+            for query in range(first, first + count):
+                seen = position + query // group + 1 - chunk
+                weights = floats(scores + 4 * (query - first) * CHUNK_TOKENS)
+                best, total = _soften(weights, tokens, seen - window if window else 0, seen, bests[query])
+                decay, output = exp(bests[query] - best), floats(sums + query * stride)
+                bests[query], totals[query] = best, totals[query] * decay + total
+                for i in range(head_dim):
+                    output[i] *= decay
+            for piece in range(padded // PANEL):
+                operands = (
+                    scores,
+                    4 * CHUNK_TOKENS,
+                    keys + keys_bytes + piece * panel_bytes,
+                    0,
+                    tokens,
+                    entries,
+                    PANEL,
+                )
+                call(tile, operands + (part + piece * LINE_BYTES, stride, scratch, 0))  # noqa: RUF005
+            for query in range(count):
+                output, addend = floats(sums + (first + query) * stride), floats(part + query * stride)
+                for i in range(head_dim):
+                    output[i] += addend[i]
+
+    for query in range(queries):
+        own_row, own_head, total = row + query // group, head * group + query % group, totals[query]
+        output, source = floats(out + own_row * out_stride + 4 * own_head * head_dim), floats(sums + query * stride)
+        share = f32(1) / total if total != 0 else f32(0)
+        for i in range(head_dim):
+            output[i] = source[i] * share
+        floats(lse + own_row * lse_stride)[own_head] = bests[query] + math.log(total) if total != 0 else _NOTHING
+
+
+@operation
+def merge(a: Any, row: int, scratch: int) -> None:
+    """Join a row's partial results by their log-sum-exps."""
+    parts, splits, rows, heads, head_dim = a[0], a[1], a[2], a[3], a[4]
+    row_bytes = 4 * heads * (head_dim + 1)
+    for head in range(heads):
+        out = floats(a[5] + row * a[6] + 4 * head * head_dim)
+        best, total = f32(_NOTHING), f32(0)
+        for split in range(splits):
+            best = larger(best, floats(parts + (split * rows + row) * row_bytes)[heads * head_dim + head])
+        for i in range(head_dim):
+            out[i] = 0
+        for split in range(splits):
+            part = floats(parts + (split * rows + row) * row_bytes)
+            weight = exp(part[heads * head_dim + head] - best)
+            total += weight
+            for i in range(head_dim):
+                out[i] += weight * part[head * head_dim + i]
+        for i in range(head_dim):
+            out[i] /= total
+        floats(a[7] + row * a[8])[head] = best + math.log(total)

@@ -1,0 +1,107 @@
+"""The kernel interface on a CPU. Activations and vectors are float32, and matrices are panels."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..interface import Activation, Draws, Edits, LayerCache, Norm, Rows
+from . import attention, linear, rowwise, sampling
+from .native import BFLOAT16, FLOAT16, FLOAT32, PANEL
+from .tape import Argument, Tape
+from .tiles import Processor, host_processor, tiles_for
+
+_KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+_ACTIVATIONS = {"silu": rowwise.SILU, "relu": rowwise.RELU, "gelu": rowwise.GELU, "gelu_tanh": rowwise.GELU_TANH}
+_HOST = host_processor()
+_TASK_BYTES = 64 << 10  # of weights
+_TILE_QUERIES = 48
+
+
+class CpuKernels:
+    """Records each call on a tape, cut into tasks for `threads` threads."""
+
+    def __init__(self, tape: Tape, threads: int = 2, processor: Processor = _HOST) -> None:
+        self._add = tape.add
+        self._threads = threads
+        self._processor = processor
+        self._rounded = np.empty(0, np.uint16)
+
+    def tile_rows(self, heads: int, kv_heads: int) -> int:
+        return max(_TILE_QUERIES * kv_heads // heads, 1)
+
+    def embed(self, ids: Tensor, latest: Tensor, table: Tensor, out: Tensor, first: int, add: bool) -> None:
+        source = (*_strided(table), _KINDS[table.dtype], table.ndim == 4)
+        self._add(rowwise.embed, out.shape[0], ids, latest, *source, *_strided(out), out.shape[1], first, add)
+
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        self._add(rowwise.gather, out.shape[0], *_strided(x), indices, *_strided(out), out.shape[1])
+
+    def norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
+        rows, width = out.shape
+        tensors = (*_strided(residual), *_strided(delta), *_strided(out))
+        self._add(rowwise.norm, rows, *tensors, width, norm.weight, norm.bias, float(norm.eps), norm.centered)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        (rows, depth), width, kind = x.shape, out.shape[1], _KINDS[weight.dtype]
+        source: tuple[Argument, int] = _strided(x)
+        if dot := self._processor.has_dot and kind == BFLOAT16:
+            stride = depth // 32 * 32 + 32
+            if len(self._rounded) < rows * stride:
+                self._rounded = np.empty(rows * stride, np.uint16)
+            self._add(linear.round_rows, rows, *source, self._rounded, 2 * stride, depth)
+            source = (self._rounded, 2 * stride)
+        panels, panel_bytes, together = -(-width // PANEL), _strided(weight)[1], self._processor.panels
+        task_panels = max(min(_TASK_BYTES // panel_bytes, panels // (8 * self._threads)) // together, 1) * together
+        operands = (tiles_for(self._processor, kind, dot).table, *source, weight, bias, *_strided(out))
+        self._add(linear.linear, -(-panels // task_panels), *operands, rows, depth, width, panel_bytes, task_panels)
+
+    def activate(self, x: Tensor, kind: Activation, out: Tensor) -> None:
+        rows, width = out.shape
+        self._add(rowwise.activate, rows, *_strided(x), *_strided(out), width, _ACTIVATIONS[kind], x.shape[1] > width)
+
+    def angles(self, positions: Tensor, frequencies: Tensor, scale: float, out: Tensor) -> None:
+        self._add(rowwise.angles, out.shape[0], positions, frequencies, len(frequencies), float(scale), *_strided(out))
+
+    def rotate_and_store(
+        self, qkv: Tensor, angles: Tensor | None, norms: tuple[Norm, Norm] | None, rows: Rows, cache: LayerCache
+    ) -> None:
+        scales = [part for norm in norms or () for part in (norm.weight, float(norm.eps))]
+        self._add(attention.rotate_and_store, qkv.shape[0], *_paged(rows, cache, qkv), *_strided(angles), *scales)
+
+    def attend(
+        self, qkv: Tensor, scale: float, rows: Rows, cache: LayerCache, scratch: Tensor, out: Tensor, lse: Tensor
+    ) -> None:
+        pairs, tiles, splits = rows.decodes * cache.kv_heads, rows.tiles.shape[0], 1
+        if 0 < pairs < 4 * self._threads:  # too few to share out evenly as they are
+            room = scratch.shape[0] // (rows.decodes * cache.heads * (cache.head_dim + 1))
+            splits = max(min(self._threads // math.gcd(self._threads, pairs), room), 1)
+        table = tiles_for(self._processor, _KINDS[cache.dtype], False).table
+        work = (cache.window, float(scale), table, rows.decodes, splits, rows.tiles, tiles)
+        results = (*_strided(out), *_strided(lse))
+        tasks = pairs * splits + tiles * cache.kv_heads
+        self._add(attention.attend, tasks, *_paged(rows, cache, qkv), *work, *results, scratch)
+        if splits > 1:
+            shape = (splits, rows.decodes, cache.heads, cache.head_dim)
+            self._add(attention.merge, rows.decodes, scratch, *shape, *results)
+
+    def adjust(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
+        self._add(sampling.adjust, out.shape[0], *_strided(logits), *_strided(out), out.shape[1], *edits)
+
+    def sample(self, logits: Tensor, draws: Draws, scratch: Tensor, tokens: Tensor, latest: Tensor) -> None:
+        self._add(sampling.sample, logits.shape[0], *_strided(logits), logits.shape[1], *draws[:-1], tokens, latest)
+
+    def score(self, logits: Tensor, tokens: Tensor, logprobs: Tensor, top_tokens: Tensor, top_logprobs: Tensor) -> None:
+        results = (logprobs, top_tokens, top_logprobs, top_tokens.shape[1])
+        self._add(sampling.score, logits.shape[0], *_strided(logits), logits.shape[1], tokens, *results)
+
+
+def _strided(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    """A tensor and the bytes between its rows."""
+    return tensor, 0 if tensor is None else tensor.stride(0) * tensor.element_size()
+
+
+def _paged(rows: Rows, cache: LayerCache, qkv: Tensor) -> tuple[Argument, ...]:
+    layer = (cache.pool.data_ptr() + cache.offset_bytes, _KINDS[cache.dtype], cache.heads, cache.kv_heads)
+    return (*layer, cache.head_dim, rows.positions, rows.table_starts, rows.tables, *_strided(qkv))

@@ -1,0 +1,98 @@
+"""Operations that treat each row alone. A task is a row."""
+
+import math
+from typing import Any
+
+from .native import PANEL, exp, f32, floats, helper, in_panel, ints, operation, read, real
+
+SILU, RELU, GELU, GELU_TANH = range(4)
+
+
+@operation
+def copy_words(a: Any, task: int, scratch: int) -> None:
+    source, target, count = ints(a[0]), ints(a[1]), a[2]
+    for index in range(count):
+        target[index] = source[index]
+
+
+@operation
+def embed(a: Any, row: int, scratch: int) -> None:
+    ids, latest, table, table_stride, kind, paneled = ints(a[0]), ints(a[1]), a[2], a[3], a[4], a[5]
+    out, width, first, add = floats(a[6] + row * a[7]), a[8], a[9], a[10]
+    entry = first + (ids[row] if ids[row] >= 0 else latest[-1 - ids[row]])
+    for column in range(width):
+        if paneled:
+            x = read(table + entry // PANEL * table_stride, in_panel(entry % PANEL, column, kind), kind)
+        else:
+            x = read(table + entry * table_stride, column, kind)
+        out[column] = out[column] + x if add else x
+
+
+@operation
+def gather(a: Any, row: int, scratch: int) -> None:
+    x, out, width = floats(a[0] + ints(a[2])[row] * a[1]), floats(a[3] + row * a[4]), a[5]
+    for column in range(width):
+        out[column] = x[column]
+
+
+@helper
+def normalise(x: Any, width: int, weight: Any, eps: float, centered: int, out: Any) -> None:
+    """RMSNorm, or LayerNorm without its bias."""
+    mean = squares = f32(0)
+    if centered:
+        for column in range(width):
+            mean += x[column]
+        mean /= f32(width)
+    for column in range(width):
+        squares += (x[column] - mean) * (x[column] - mean)
+    scale = f32(1) / f32(math.sqrt(squares / f32(width) + eps))
+    for column in range(width):
+        out[column] = (x[column] - mean) * scale * weight[column]
+
+
+@operation
+def norm(a: Any, row: int, scratch: int) -> None:
+    residual, delta, out = floats(a[0] + row * a[1]), floats(a[2] + row * a[3]), floats(a[4] + row * a[5])
+    width, weight, bias, eps, centered = a[6], floats(a[7]), floats(a[8]), real(a[9]), a[10]
+    if a[2]:
+        for column in range(width):
+            residual[column] += delta[column]
+    normalise(residual, width, weight, eps, centered, out)
+    if a[8]:
+        for column in range(width):
+            out[column] += bias[column]
+
+
+@helper
+def _sigmoid(x: float) -> float:
+    small = exp(-abs(x))
+    return (f32(1) if x >= 0 else small) / (f32(1) + small)
+
+
+@operation
+def activate(a: Any, row: int, scratch: int) -> None:
+    x, out, width, kind, gated = floats(a[0] + row * a[1]), floats(a[2] + row * a[3]), a[4], a[5], a[6]
+    if kind == SILU:
+        for i in range(width):
+            out[i] = x[i] * _sigmoid(x[i])
+    elif kind == RELU:
+        for i in range(width):
+            out[i] = x[i] if x[i] > 0 else f32(0)
+    elif kind == GELU:
+        for i in range(width):
+            out[i] = f32(0.5) * x[i] * (f32(1) + math.erf(x[i] * f32(math.sqrt(0.5))))
+    else:
+        for i in range(width):
+            out[i] = x[i] * _sigmoid(f32(2 * math.sqrt(2 / math.pi)) * (x[i] + f32(0.044715) * x[i] * x[i] * x[i]))
+    if gated:
+        for i in range(width):
+            out[i] *= x[width + i]
+
+
+@operation
+def angles(a: Any, row: int, scratch: int) -> None:
+    position, frequencies, half, scale = f32(ints(a[0])[row]), floats(a[1]), a[2], real(a[3])
+    out = floats(a[4] + row * a[5])
+    for i in range(half):
+        out[i] = math.cos(position * frequencies[i]) * scale
+        out[half + i] = math.sin(position * frequencies[i]) * scale

@@ -1,0 +1,53 @@
+"""Kernel calls recorded as data, so that a whole step runs without Python, as a CUDA graph does."""
+
+import struct
+from array import array
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+RECORD_WORDS = 32  # an operation's address, its number of tasks, then its arguments
+
+Argument = int | float | Tensor | np.ndarray | None
+_PADDING = array("q", [0] * RECORD_WORDS)
+
+
+class Program(NamedTuple):
+    """Operations to run in order, and the memory that they point to."""
+
+    records: np.ndarray
+    memory: list[Any]
+
+
+class Tape:
+    """Records operations. Tensors and arrays become their addresses, None a null one, and floats their bits."""
+
+    def __init__(self) -> None:
+        self._words = array("q")
+        self._memory: list[Any] = []
+
+    def add(self, operation: Any, tasks: int, *arguments: Argument) -> None:
+        """Append an operation whose tasks may run in any order, on any threads."""
+        words = [operation.address, tasks]
+        for argument in arguments:
+            if isinstance(argument, int):
+                words.append(argument)
+            elif isinstance(argument, float):
+                words.append(int.from_bytes(struct.pack("<f", argument), "little"))
+            elif argument is None:
+                words.append(0)
+            else:
+                words.append(argument.ctypes.data if isinstance(argument, np.ndarray) else argument.data_ptr())
+        self._memory.append(arguments)
+        self._words.extend(words)
+        self._words += _PADDING[len(words) :]
+
+    def extend(self, program: Program) -> None:
+        """Append all operations of an earlier recording."""
+        self._words.frombytes(program.records.data.cast("B"))
+        self._memory.append(program.memory)
+
+    def finish(self) -> Program:
+        """The recorded program, which can run any number of times."""
+        return Program(np.frombuffer(self._words, np.int64).reshape(-1, RECORD_WORDS), self._memory)

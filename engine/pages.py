@@ -1,0 +1,108 @@
+"""The one pool of pages that all models' weights and KV share."""
+
+import heapq
+from collections.abc import Iterator
+
+from .blocks import BlockPool
+from .lane import Lane
+from .layout import BLOCK_UNIT_BYTES
+from .plan import PageMoves
+
+
+class PagePool:
+    """Grants pages by arithmetic on the active lanes' claims, then finds them wherever they are cheapest to take.
+
+    Nothing is evicted until a page is needed. Cached KV goes before any weights, since weights take longer to
+    come back, and weights go last page first, so that a returning model can start on what it kept.
+    """
+
+    def __init__(self, pages: int, max_weight_pages: int) -> None:
+        self.pages = pages
+        self.max_weight_pages = max_weight_pages
+        self.lanes: dict[str, Lane] = {}
+        self.free = list(range(pages))  # a heap
+        self._moves = PageMoves()
+
+    def fits(self, lane: Lane, kv_pages: int) -> bool:
+        """Whether the lane can have its weights and `kv_pages` in all, without preempting anyone."""
+        others = [other for other in self.lanes.values() if other is not lane and other.active]
+        weights = lane.layout.weight_pages
+        return (
+            weights + kv_pages + sum(other.claimed_pages for other in others) <= self.pages
+            and weights + sum(other.layout.weight_pages for other in others) <= self.max_weight_pages
+        )
+
+    def load_weights(self, lane: Lane) -> None:
+        """Start loading what an active lane lacks."""
+        first = len(lane.weight_pages)
+        if missing := lane.layout.weight_pages - first:
+            held = sum(len(other.weight_pages) for other in self.lanes.values())
+            self._take_idle_weights(held + missing - self.max_weight_pages)
+            pages = self._take(missing)
+            lane.weight_pages += pages
+            self._moves.loads.append((lane.model, first, pages))
+
+    def allocate(self, lane: Lane, group: int, count: int) -> list[int]:
+        """Hold `count` new blocks, which `fits` has allowed."""
+        pool = lane.pools[group]
+        wanted = -(-(count - pool.free_blocks) // pool.per_page)
+        if wanted > 0:
+            # Growing beats recycling the lane's own cache, as long as it costs only caches that are staler.
+            stale = (other for other in self._idle_lanes() if other.last_used_s < pool.oldest_cached_s)
+            self._take_kv(stale, wanted)
+            needed = pool.pages_needed(count) - len(pool.pages)
+            for page in self._take(max(needed, min(wanted, len(self.free))), keep=pool):
+                pool.add_page(page)
+        return [pool.allocate() for _ in range(count)]
+
+    def drop_weights(self, lane: Lane, first: int) -> None:
+        """Free the lane's weight pages from `first` on."""
+        self._give(lane.weight_pages[first:])
+        del lane.weight_pages[first:]
+        lane.arrived = min(lane.arrived, first)
+        self._moves.drops[lane.model] = first
+
+    def drop_kv(self, lane: Lane) -> None:
+        """Free the KV pages of a lane that runs nothing."""
+        self._take_kv(iter([lane]), self.pages)
+
+    def collect_moves(self) -> PageMoves:
+        """What the device has to do to match the decisions made since the last call."""
+        moves, self._moves = self._moves, PageMoves()
+        return moves
+
+    def _take(self, count: int, keep: BlockPool | None = None) -> list[int]:
+        if len(self.free) < count:
+            movable = (lane for lane in self.lanes.values() if not lane.mid_step)
+            self._take_kv(iter(sorted(movable, key=lambda lane: (lane.active, lane.last_used_s))), count, keep)
+            self._take_idle_weights(count - len(self.free))
+        return [heapq.heappop(self.free) for _ in range(count)]
+
+    def _take_kv(self, lanes: Iterator[Lane], until_free: int, keep: BlockPool | None = None) -> None:
+        """Free pages by dropping cached blocks and packing held ones together."""
+        while len(self.free) < until_free and (lane := next(lanes, None)):
+            for group, pool in enumerate(lane.pools):
+                count = min(len(pool.pages) - pool.pages_needed(), until_free - len(self.free))
+                if count <= 0 or pool is keep:
+                    continue
+                pages, renamed = pool.shrink(count)
+                self._give(pages)
+                if renamed:
+                    lane.rename_blocks(group, renamed)
+                    size = lane.layout.groups[group].block_bytes
+                    self._moves.copies += [
+                        (a * BLOCK_UNIT_BYTES, b * BLOCK_UNIT_BYTES, size) for a, b in renamed.items()
+                    ]
+
+    def _take_idle_weights(self, count: int) -> None:
+        for lane in self._idle_lanes():
+            if (taken := min(count, len(lane.weight_pages))) > 0:
+                self.drop_weights(lane, len(lane.weight_pages) - taken)
+                count -= taken
+
+    def _idle_lanes(self) -> Iterator[Lane]:
+        yield from sorted((lane for lane in self.lanes.values() if not lane.active), key=lambda lane: lane.last_used_s)
+
+    def _give(self, pages: list[int]) -> None:
+        for page in pages:
+            heapq.heappush(self.free, page)

@@ -1,0 +1,61 @@
+"""What the scheduler asks of the runner, and what it gets back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .sequence import Sequence
+
+
+class Span(NamedTuple):
+    """Consecutive positions of one sequence, which become consecutive rows of a step."""
+
+    sequence: Sequence
+    start: int
+    rows: int
+    scored: range  # positions whose logits score the prompt's next token
+    draws: bool  # the last row's logits give a new token
+    pending_slot: int | None  # where the last row's input is, if it has not left the device yet
+
+
+@dataclass
+class PageMoves:
+    """Changes to the page pool, made in this order before a step."""
+
+    copies: list[tuple[int, int, int]] = field(default_factory=list)  # source, destination and size, in bytes
+    drops: dict[str, int] = field(default_factory=dict)  # model -> its first weight page to go
+    loads: list[tuple[str, int, list[int]]] = field(default_factory=list)  # model, first weight page, pool pages
+
+    def __bool__(self) -> bool:
+        return bool(self.copies or self.drops or self.loads)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A batch for one model. A step that meets weights still on their way runs as several ranges of layers."""
+
+    model: str
+    spans: list[Span]  # single rows first
+    layers: range
+    last: bool  # whether `layers` ends the step
+    cold: bool  # whether it began before all weights had arrived
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the next step can be planned before this one's tokens are known."""
+        return not self.cold and not any(span.sequence.penalised for span in self.spans)
+
+
+class Plan(NamedTuple):
+    """One turn of the engine."""
+
+    moves: PageMoves
+    step: Step | None
+
+
+class StepResult(NamedTuple):
+    """One entry per row with logits, in the order of the spans. Only tokens, unless a request wants more."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    top_tokens: list[list[int]]
+    top_logprobs: list[list[float]]

@@ -1,0 +1,57 @@
+"""A request's progress inside the scheduler."""
+
+import hashlib
+from array import array
+
+from .layout import BLOCK_TOKENS
+from .request import Finish, Request
+
+
+class Sequence:
+    """The tokens of one request and the blocks that hold their keys and values."""
+
+    def __init__(self, request: Request, order: int, groups: int) -> None:
+        sampling = request.sampling
+        self.request = request
+        self.order = order  # older requests win every contest for memory
+        self.tokens = array("i", request.tokens)
+        self.computed = 0  # positions whose KV is written, or queued to be
+        self.unseen = 0  # tokens whose draw is queued, and which are not yet in `tokens`
+        self.slot = 0  # where the device keeps the last of those
+        self.tables = [array("i") for _ in range(groups)]
+        self.first_held = [0] * groups  # earlier table entries have slid out of the window
+        self.published = 0  # leading blocks that the prefix cache knows of
+        self.cached: int | None = None  # prompt tokens found in the cache when first admitted
+        self.unscored = 0 if sampling.score_prompt else request.prompt_len - 1  # next row that scores its successor
+        self.done = False
+        self.stop_tokens = frozenset(sampling.stop_tokens)
+        self.penalised = bool(
+            sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        )
+        self._keys: list[bytes] = []
+
+    @property
+    def length(self) -> int:
+        """Tokens so far, counting those still on the device."""
+        return len(self.tokens) + self.unseen
+
+    @property
+    def wants_token(self) -> bool:
+        """Whether the token limit allows another draw."""
+        return self.length - self.request.prompt_len < self.request.sampling.max_tokens
+
+    def block_keys(self, blocks: int) -> list[bytes]:
+        """Prefix-cache keys for at least the first `blocks` blocks. Each one covers all tokens up to its end."""
+        keys = self._keys
+        for start in range(len(keys) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
+            content = self.tokens[start : start + BLOCK_TOKENS].tobytes()
+            keys.append(hashlib.blake2b((keys[-1] if keys else b"") + content, digest_size=16).digest())
+        return keys
+
+    def accept(self, token: int) -> Finish | None:
+        """Record a drawn token, and say why the sequence ends with it, if it does."""
+        self.unseen -= 1
+        self.tokens.append(token)
+        if token in self.stop_tokens:
+            return "stop"
+        return "length" if len(self.tokens) - self.request.prompt_len >= self.request.sampling.max_tokens else None

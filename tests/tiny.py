@@ -1,0 +1,106 @@
+"""Tiny random models, saved by transformers, with a byte-level tokenizer that can spell any text."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SPECIALS = ["<s>", "</s>", "<|end|>"]
+BOS, EOS, END = range(3)
+WORDS = ["he", "ll", "hell", "hello"]
+VOCAB = len(SPECIALS) + 256 + len(WORDS)
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 100,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+}
+_OPT = {"hidden_size": 64, "ffn_dim": 100, "num_hidden_layers": 2, "num_attention_heads": 4, "init_std": 0.15}
+_OPT |= {"max_position_embeddings": 512, "word_embed_proj_dim": 64}
+_GPT2 = {"n_embd": 48, "n_layer": 2, "n_head": 2, "n_positions": 512, "initializer_range": 0.15}
+_SLIDING = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+_STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 128}
+
+
+def _rope(kind, **settings):
+    return ("llama", _LLAMA | {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}})
+
+
+CONFIGS = {
+    "llama": ("llama", _LLAMA),
+    "llama-tied": ("llama", _LLAMA | {"tie_word_embeddings": True}),
+    "llama-biased": ("llama", _LLAMA | {"attention_bias": True, "mlp_bias": True, "intermediate_size": 37}),
+    "llama-linear": _rope("linear", factor=2.0),
+    "llama-dynamic": _rope("dynamic", factor=2.0),
+    "llama-yarn": _rope("yarn", **_STRETCHED),
+    "llama-llama3": _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_STRETCHED),
+    "llama-longrope": _rope("longrope", short_factor=[1.5] * 8, long_factor=[4.0] * 8, **_STRETCHED),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 20}),
+    "qwen2": ("qwen2", _LLAMA | _SLIDING),
+    "qwen3": ("qwen3", _LLAMA | _SLIDING | {"head_dim": 32}),
+    "gpt2": ("gpt2", _GPT2),
+    "gpt2-layer-scaled": ("gpt2", _GPT2 | {"scale_attn_by_inverse_layer_idx": True}),
+    "opt": ("opt", _OPT),
+    "opt-post-norm": ("opt", _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
+}
+
+
+def build(name="llama", seed=0, **changes):
+    """A float32 model whose norms and biases are random too."""
+    kind, settings = CONFIGS[name]
+    tokens = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings | tokens | changes)))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def save(model, folder, template=TEMPLATE, **options):
+    """Write a model and its tokenizer, which adds BOS by itself, as Llama's does."""
+    model.save_pretrained(folder, **options)
+    pieces = SPECIALS + sorted(pre_tokenizers.ByteLevel.alphabet()) + WORDS
+    merges = [("h", "e"), ("l", "l"), ("he", "ll"), ("hell", "o")]
+    pipeline = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+    pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    pipeline.decoder = decoders.ByteLevel()
+    pipeline.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    pipeline.add_special_tokens(SPECIALS)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pipeline, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    """Set keys of a JSON file. A value of ... removes its key."""
+    settings = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in settings.items() if value is not ...}))
+
+
+def prompt(length, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(len(SPECIALS), VOCAB, (length,), generator=generator).tolist()
+
+
+def logprobs(model, tokens):
+    """Transformers' [position, token] log-probabilities of what follows each position."""
+    with torch.no_grad():
+        return model(torch.tensor([tokens], device=model.device)).logits[0].float().log_softmax(-1).cpu()
+
+
+def token_logprobs(model, tokens):
+    """Transformers' log-probability of each token after the first."""
+    return logprobs(model, tokens)[range(len(tokens) - 1), tokens[1:]]
