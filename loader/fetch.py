@@ -67,7 +67,7 @@ class Fetcher:
     def _store(
         self, checkpoint_id: str, source: Source, recipe: Recipe, image: Conversion, progress: Progress
     ) -> Index:
-        size, packing = image.size_bytes, self._packed_dram or self._packing_pays
+        size, packing = image.size_bytes, self._should_pack()
         least_bytes = size * 3 // 4 if packing else size
         with self._ssd.draft(checkpoint_id, least_bytes) as draft, closing(image.chunks(packing)) as chunks:
             progress("convert", 0, size)
@@ -102,6 +102,12 @@ class Fetcher:
             self._ssd.publish(draft, index, files)
         self.meter.add(index.checkpoint.size_bytes)
         return index
+
+    def _should_pack(self) -> bool:
+        try:
+            return self._packed_dram or self._packing_pays
+        except OSError:
+            return True  # the disk has no room even for the probe
 
     @cached_property
     def _packing_pays(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 import httpx
-from huggingface_hub import constants, get_token, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import constants, get_token, try_to_load_from_cache
 
 from .errors import LoaderError, SourceUnavailable
 from .files import DOWNLOADS, File, LocalFile, RemoteFile, http_client, version_of
@@ -86,7 +86,7 @@ class Sources:
         files: dict[str, File] = {}
         for name in filter(_is_wanted, names):
             cached = try_to_load_from_cache(repo, name, revision=commit)
-            url = hf_hub_url(repo, name, revision=commit, endpoint=constants.ENDPOINT)
+            url = f"{constants.ENDPOINT}/{repo}/resolve/{commit}/{quote(name)}"
             files[name] = LocalFile(Path(cached)) if isinstance(cached, str) else RemoteFile(self._hub, url, name)
         return Source(repo, commit, files)
 

@@ -131,6 +131,7 @@ class SsdStore:
     @contextmanager
     def scratch(self) -> Generator[Path]:
         """A private folder, removed afterwards, or at the next start if the process dies."""
+        self._scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             yield Path(folder)
 
@@ -155,7 +156,7 @@ class SsdStore:
         os.posix_fadvise(draft.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         folder = self._checkpoints / index.id
         try:
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             write_atomically(folder / FILES, files, draft.folder)
             write_atomically(folder / INDEX, index.encode(), draft.folder)
             with self._lock:

@@ -73,7 +73,7 @@ def _open_safetensors(name: str, file: File, scratch: Path) -> dict[str, Weight]
         header = json.loads(file.read(8, start - 8))
         header.pop("__metadata__", None)
         for tensor, entry in header.items():
-            info = SourceTensor(_DTYPES.get(entry["dtype"], entry["dtype"]), tuple(map(int, entry["shape"])))
+            info = SourceTensor(_DTYPES.get(entry["dtype"], str(entry["dtype"])), tuple(map(int, entry["shape"])))
             begin, end = map(int, entry["data_offsets"])
             known = entry["dtype"] in _DTYPES  # the planner refuses the others by name
             if begin < 0 or (known and end - begin != math.prod(info.shape) * getattr(torch, info.dtype).itemsize):
