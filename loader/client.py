@@ -10,10 +10,13 @@ from contextlib import suppress
 from typing import Any
 
 from .errors import LoaderError
-from .pool import Lease, SharedPool
+from .pipeline import map_ahead
+from .pool import Lease, SharedPool, map_pool, use_huge_pages
 from .wire import Channel, Dialer
 
 __all__ = ["Lease", "LoaderClient"]
+
+_POPULATE_BYTES = 256 << 20
 
 
 class LoaderClient:
@@ -28,6 +31,12 @@ class LoaderClient:
         self._closed = False
         self.pool_fd, self.pool_bytes = -1, 0  # map only `pool_bytes` of the file; `close` closes the descriptor
         self._call("end")
+
+    def populate(self) -> None:
+        """Put the whole pool on huge pages where the kernel allows. Call it before pinning, which fixes the pages."""
+        memory = map_pool(self.pool_fd, self.pool_bytes)
+        parts = (memory[start : start + _POPULATE_BYTES] for start in range(0, memory.size, _POPULATE_BYTES))
+        list(map_ahead(use_huge_pages, parts, len(os.sched_getaffinity(0))))
 
     def lease(self, checkpoint_id: str, first: int, last: int) -> Generator[Lease, None, None]:
         """Yield chunks `first` to `last - 1` in order, each verified in DRAM and held until it is released.

@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,10 @@ import numpy as np
 
 def aligned_buffer(nbytes: int) -> np.ndarray:
     """uint8 memory that direct reads accept. Its pages are allocated on first use."""
-    return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
+    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # a disk fills scattered 4 KiB pages several times more slowly
+    return np.frombuffer(memory, np.uint8)
 
 
 def read_direct(path: Path, offset: int, out: np.ndarray) -> int:

@@ -12,12 +12,13 @@ from itertools import takewhile
 import numpy as np
 
 from . import codec
+from .checkpoint import round_up
 from .disk import aligned_buffer
 from .dram import DramCache, Key
 from .errors import LoaderError
 from .index import Index
 from .meters import Meter, Popularity
-from .pool import Lease
+from .pool import HUGE_PAGE_BYTES, Lease, use_huge_pages
 from .ssd import SsdStore, verify_chunk
 
 _POLL_S = 0.002  # nothing announces the end of a lease
@@ -71,9 +72,14 @@ class Loads:
                 if self._loads:
                     self._work.notify()
 
-    def wait(self, load: Load, cursor: int) -> list[Lease]:
-        """The chunks in DRAM from `cursor` on, once there is one. A background load without room gets none."""
+    def wait(self, load: Load, cursor: int, index: Index) -> list[Lease]:
+        """The chunks in DRAM from `cursor` on, once there is one. A background load without room gets none.
+
+        A new `index` means a new copy on SSD, and the end of the old one's errors.
+        """
         with self._lock:
+            if index is not load.index:
+                load.index, load.error = index, None
             load.cursor, load.blocked, unblocked = cursor, False, time.monotonic()
             if self._next_missing(load) is not None:
                 self._work.notify()
@@ -92,6 +98,12 @@ class Loads:
                 if not self._arrived.wait(_POLL_S if load.blocked else 0.1):
                     self._work.notify()
             return [present[i] for i in takewhile(present.__contains__, range(cursor, load.last))]
+
+    def retry(self, index: Index) -> None:
+        """Let the loads of a checkpoint that is being fetched again read on, as far as it has arrived."""
+        with self._lock:
+            self._set_error(index, None)
+            self._work.notify()
 
     def read(self, index: Index, starts: Sequence[int], nbytes: int) -> list[bytes | None]:
         """Small ranges of the raw image, each None unless it is in DRAM."""
@@ -121,6 +133,11 @@ class Loads:
             self._arrived.notify_all()
         for reader in self._readers:
             reader.join()
+
+    def _set_error(self, index: Index, error: Exception | None) -> None:
+        for load in self._loads:
+            if load.index is index:
+                load.error = error
 
     def _next_missing(self, load: Load) -> int | None:
         name = load.index.id
@@ -194,9 +211,7 @@ class Loads:
                     self._cache.publish(index.id, chunk)
                 else:
                     self._cache.free(chunk)
-                    for other in self._loads:
-                        if other.index is index:
-                            other.error = error
+                    self._set_error(index, error)
                 self._arrived.notify_all()
 
     def _read(self, load: Load, index: Index, chunk: Lease, staging: np.ndarray) -> None:
@@ -206,7 +221,8 @@ class Loads:
         with self.meter.moving(index.checkpoint.chunk_size(chunk.index)):
             if not self._packed_dram:
                 with load.stages["allocate"].moving(chunk.nbytes):
-                    pool.use_huge_pages(chunk.offset, chunk.nbytes)
+                    slot = pool.memory[chunk.offset :][: pool.unit_bytes]
+                    use_huge_pages(slot[: round_up(chunk.nbytes, HUGE_PAGE_BYTES)])
             with load.stages["ssd"].moving(stored.nbytes):
                 self._ssd.read_chunk(index, chunk.index, data)
             with load.stages["verify"].moving(stored.nbytes):

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -109,7 +109,7 @@ class NodeLoader:
         If the source is unavailable, the checkpoint `known` stands in. One that was evicted to remote is not fetched
         until it is loaded. Raises LoaderError, or the planner's ValueError.
         """
-        report = progress or _ignore_progress
+        report = progress or (lambda stage, done_bytes, total_bytes: None)
         with explaining(source):
             try:
                 opened = self._sources.open(source, cached_ok=not (known and self._ssd.find(known)))
@@ -217,13 +217,7 @@ class NodeLoader:
 
     def advance(self, load: Load, cursor: int) -> list[Lease]:
         """Wait for the next chunks of a load, from `cursor` on."""
-
-        def wait(index: Index) -> list[Lease]:
-            if index is not load.index:
-                load.index, load.error = index, None
-            return self._loads.wait(load, cursor)
-
-        return self._healing(load.index, wait, load.stages["remote"])
+        return self._healing(load.index, partial(self._loads.wait, load, cursor), load.stages["remote"])
 
     def rows(self, checkpoint_id: str, tensor: str, ids: Sequence[int]) -> bytes:
         """Verified rows of a lookup tensor, from DRAM where they are there, and otherwise from SSD."""
@@ -261,6 +255,12 @@ class NodeLoader:
             raise LoaderError(f"{error} Fetching it again did not help. Check the disk.") from None
 
     def _refetch(self, stale: Index, cause: Damaged) -> Index:
+        """Replace a copy, by its stored recipe if that is intact. DRAM fills from the new one as it is written."""
+
+        def arrived(stage: str, done_bytes: int, total_bytes: int) -> None:
+            if done_bytes:
+                self._loads.retry(stale)
+
         name, image = stale.id, stale.checkpoint
         with self._fetching[name], explaining(stale.location):
             if (index := self._ssd.index(name)) is not stale:
@@ -272,22 +272,14 @@ class NodeLoader:
                 recipe = Recipe(stale.plans, image.meta, msgpack.unpackb(self._ssd.read_files(stale)))
             except Damaged:
                 recipe = None
-            if index := self._fetcher.copy(name, peers, _ignore_progress):
+            if index := self._fetcher.copy(name, peers, arrived):
                 return index
             source = self._sources.open(stale.location, revision=image.revision)
             if source.revision != image.revision:
                 raise SourceChanged("it has changed since it was converted, and that copy is gone. Add it again.")
             if recipe:
-                planner = partial(_replay, recipe)
-            elif planner is None:
+                return self._fetcher.convert(name, source, lambda folder, tensors: recipe, arrived)
+            if planner is None:
                 self._ssd.remove(name)
                 raise LoaderError("its stored tokenizer and config are damaged. Add it again.")
-            return self._fetcher.convert(name, source, planner, _ignore_progress)
-
-
-def _replay(recipe: Recipe, folder: Path, tensors: Mapping[str, Any]) -> Recipe:
-    return recipe
-
-
-def _ignore_progress(stage: str, done_bytes: int, total_bytes: int) -> None:
-    pass
+            return self._fetcher.convert(name, source, planner, arrived)

@@ -113,13 +113,6 @@ class OwnedPool(SharedPool):
         with suppress(OSError):  # a full disk should not stop a worker from starting
             (self._holders / str(pid)).touch()
 
-    def use_huge_pages(self, offset: int, nbytes: int) -> None:
-        """Back a range with 2 MiB pages if the kernel will. On fresh memory this is cheaper than the page faults."""
-        if offset % HUGE_PAGE_BYTES == 0 and self.unit_bytes % HUGE_PAGE_BYTES == 0:
-            pages = self.memory[offset : offset + round_up(nbytes, HUGE_PAGE_BYTES)]
-            pages[::HUGE_PAGE_BYTES].max()  # the kernel does not collapse a range in which no page exists
-            _libc.madvise(pages.ctypes.data, pages.size, _MADV_COLLAPSE)
-
     def close(self) -> None:
         self.memory = np.empty(0, np.uint8)
         super().close()
@@ -142,6 +135,17 @@ def map_pool(fd: int, nbytes: int) -> np.ndarray:
     if _libc.mmap(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != address:
         raise OSError(ctypes.get_errno(), "Cannot map the DRAM pool")
     return memory
+
+
+def use_huge_pages(memory: np.ndarray) -> None:
+    """Back the whole 2 MiB pages in a part of a mapped pool with huge ones, if the kernel will. Contents are kept.
+
+    On fresh memory this is cheaper than the page faults, and both direct reads and kernels then run faster.
+    """
+    pages = memory[-memory.ctypes.data % HUGE_PAGE_BYTES :]
+    if pages.size >= HUGE_PAGE_BYTES:
+        pages[::HUGE_PAGE_BYTES].max()  # the kernel does not collapse a range in which no page exists
+        _libc.madvise(pages.ctypes.data, pages.size, _MADV_COLLAPSE)
 
 
 def _pack_entry(checkpoint_id: str, lease: Lease) -> bytes:

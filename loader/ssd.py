@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 
 class Draft:
-    """A data file being written. No reader sees it before `SsdStore.publish`."""
+    """A data file being written. Until it is published, only a reader with an earlier index can use it."""
 
     def __init__(self, folder: Path, file: BinaryIO, claim: Callable[["Draft", int], None]) -> None:
         self.folder, self.file, self._claim = folder, file, claim
@@ -38,6 +38,7 @@ class Draft:
         chunk = StoredChunk(self.nbytes, data.size, packed, checksum(data))
         self._claim(self, data.size)
         self.file.write(data.data)
+        self.file.flush()
         # Starts the write-back now, and frees the pages already written: loads do not read through the page cache.
         os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self.chunks.append(chunk)
@@ -55,6 +56,7 @@ class SsdStore:
         self._indexes: dict[str, Index] = {}
         self._refused: dict[str, str] = {}  # why, for checkpoints in another format version
         self._sizes: dict[str | Draft, int] = {}
+        self._drafts: dict[str, Path] = {}
         self._pinned: list[str] = []
         self._checkpoints.mkdir(parents=True, exist_ok=True)
         self._owner = _own(root)
@@ -92,7 +94,8 @@ class SsdStore:
         return checkpoint_id in self._sizes
 
     def data_path(self, checkpoint_id: str) -> Path:
-        return self._checkpoints / checkpoint_id / DATA
+        """While a checkpoint is fetched again, the chunks that have arrived can already be read."""
+        return self._drafts.get(checkpoint_id, self._checkpoints / checkpoint_id) / DATA
 
     def read_chunk(self, index: Index, chunk: int, out: np.ndarray) -> None:
         """Read a chunk as stored into aligned memory of its size. The caller verifies it."""
@@ -143,15 +146,16 @@ class SsdStore:
             raise self._over_budget(least_bytes)
         with self.scratch() as folder, (folder / DATA).open("wb") as file:
             draft = Draft(folder, file, self._claim)
+            self._drafts[checkpoint_id] = folder
             try:
                 yield draft
             finally:
                 with self._lock:
+                    self._drafts.pop(checkpoint_id, None)
                     self._sizes.pop(draft, None)
 
     def publish(self, draft: Draft, index: Index, files: bytes) -> None:
         """The data comes last, so a crash at any point leaves nothing, or a checkpoint that looks evicted."""
-        draft.file.flush()
         os.fsync(draft.file.fileno())
         os.posix_fadvise(draft.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         folder = self._checkpoints / index.id
@@ -160,8 +164,8 @@ class SsdStore:
             write_atomically(folder / FILES, files, draft.folder)
             write_atomically(folder / INDEX, index.encode(), draft.folder)
             with self._lock:
+                (self._drafts.pop(index.id) / DATA).replace(folder / DATA)
                 self._indexes[index.id] = index
-                (draft.folder / DATA).replace(folder / DATA)
                 self._sizes[index.id] = self._sizes.pop(draft)
         except OSError:
             if index.id not in self._indexes:

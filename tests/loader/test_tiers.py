@@ -2,6 +2,7 @@ import json
 import os
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,18 @@ from embermesh.loader.client import LoaderClient
 from embermesh.loader.errors import LoaderError
 from embermesh.loader.meters import HALF_LIFE_S, Popularity
 from embermesh.loader.node import NodeLoader
-from tests.loader.models import CHUNK, SECRET, as_bytes, assert_holds, assert_serves, planner, raw_chunk, stream
+from tests.loader.models import (
+    CHUNK,
+    SECRET,
+    as_bytes,
+    assert_holds,
+    assert_serves,
+    planner,
+    random_tensors,
+    raw_chunk,
+    save_model,
+    stream,
+)
 
 
 def ssd_bytes_read(node, checkpoint):
@@ -61,6 +73,14 @@ def test_an_idle_pool_takes_no_memory_and_full_size_slots_suit_huge_pages(tmp_pa
         (lease,) = client.lease(checkpoint.id, 0, 1)
         assert lease.offset % (2 << 20) == 0
         assert_holds(checkpoint, raw_chunk(client, checkpoint, lease), tensors)
+
+
+def test_populating_the_pool_keeps_its_contents(new_node):
+    node = new_node(packed_dram=True, dram_bytes=5 << 20).start()
+    (checkpoint, tensors), client = node.add(0), node.client()
+    node.loader.preload(checkpoint.id)
+    client.populate()
+    assert_serves(client, checkpoint, tensors)
 
 
 @pytest.mark.parametrize("slots", [1, 3])
@@ -154,6 +174,20 @@ def test_requests_for_one_model_share_one_load(node, web, source, tensors):
     assert all(other == leases[0] for other in leases)
     assert web.weight_bytes_sent == 2 * downloaded
     assert node.loader.status()["tiers"]["dram"]["used_bytes"] == checkpoint.size_bytes
+
+
+def test_dram_fills_while_a_model_is_still_downloading(node, web, tmp_path):
+    tensors = random_tensors(layers=20)
+    save_model(tmp_path / "long", tensors)
+    checkpoint = node.prepare(f"{web.url}/long")
+    node.loader.evict(checkpoint.id, "remote")
+
+    def hold_the_last_tensor(size):
+        while size > 2 * CHUNK and not node.status(checkpoint)["dram_share"]:
+            time.sleep(0.01)
+
+    web.fault = hold_the_last_tensor
+    assert_serves(node.client(), checkpoint, tensors)
 
 
 def test_ssd_evicts_the_least_used_model_and_fetches_it_again_without_a_planner(new_node):
