@@ -2,6 +2,7 @@
 
 # pyright: reportInvalidTypeForm=false, reportArgumentType=false, reportOperatorIssue=false
 # pyright: reportAttributeAccessIssue=false, reportOptionalMemberAccess=false, reportReturnType=false
+# pyright: reportGeneralTypeIssues=false
 
 import triton
 import triton.language as tl

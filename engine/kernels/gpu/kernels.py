@@ -9,8 +9,8 @@ from ..interface import Activation, Draws, Edits, LayerCache, Norm, Rows
 from . import attention, rowwise, sampling
 from . import cache as cache_kernels
 from . import logits as logit_kernels
-from .launch import ceil_div, count_multiprocessors, launch, power_of_two
-from .tiling import MOST_SPLITS, TILE_QUERIES, decode_splits, decode_tiling, prefill_tiling
+from .launch import ceil_div, launch, power_of_two
+from .tiling import MOST_SPLITS, TILE_QUERIES, Chip, current_chip, decode_splits, decode_tiling, prefill_tiling
 
 _RUN = 1024  # elements of a row for a program of four warps: 16 bytes a thread, in half precision
 _VOCAB_RUN = 2048
@@ -24,9 +24,9 @@ class TritonKernels:
     So any one call shows all that a model of those shapes will ever compile.
     """
 
-    def __init__(self, launch: Callable[..., None] = launch, multiprocessors: int | None = None) -> None:
+    def __init__(self, launch: Callable[..., None] = launch, chip: Chip | None = None) -> None:
         self._launch = launch
-        self._multiprocessors = multiprocessors or count_multiprocessors()
+        self._chip = chip or current_chip()
 
     def tile_rows(self, heads: int, kv_heads: int) -> int:
         return max(1, TILE_QUERIES // (heads // kv_heads))
@@ -85,14 +85,14 @@ class TritonKernels:
         scalars = cache.offset_bytes, qkv.stride(0), *strides, scale
         shape = heads, kv_heads, dim, cache.window
 
-        *blocks, warps, stages = tiling = prefill_tiling(dim, cache.dtype.itemsize)
+        *blocks, warps, stages = tiling = prefill_tiling(dim, cache.dtype.itemsize, cache.window > 0, self._chip)
         grid = kv_heads, rows.tiles.shape[0], ceil_div(max(TILE_QUERIES, group), tiling.queries)
         args = *tensors, rows.tiles, *scalars, *shape, *blocks
         self._launch(attention.prefill, grid, *args, warps=warps, stages=stages)
 
         *blocks, warps, stages = decode_tiling(dim, cache.dtype.itemsize, group)
         room = scratch.shape[0] // (max(decodes, 1) * heads * (dim + 1))
-        splits, least_keys = decode_splits(decodes * kv_heads, room, self._multiprocessors)
+        splits, least_keys = decode_splits(decodes * kv_heads, room, self._chip)
         args = *tensors, scratch, *scalars, least_keys, *shape, *blocks
         self._launch(attention.decode, (decodes, kv_heads, splits), *args, warps=warps, stages=stages)
         args = scratch, out, lse, *strides, splits, heads, dim, tiling.dim, MOST_SPLITS, 16

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+INTERPRETED = bool(knobs.runtime.interpret)
 
 _POINTER_TYPES = {
     torch.float32: "*fp32",
@@ -104,11 +105,6 @@ def launch(kernel: Kernel, grid: Grid, *args: Any, warps: int = 4, stages: int =
 def prepare(kernel: Kernel, grid: Grid, *args: Any, warps: int = 4, stages: int = 1) -> None:
     """Compile and load what `launch` would run, even for an empty grid, and run nothing."""
     kernel.launcher(kernel.variant(args, warps, stages), grid)
-
-
-def count_multiprocessors() -> int:
-    """Of the current device. The interpreter runs one program at a time."""
-    return 1 if INTERPRETED else torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -1,15 +1,27 @@
-"""How attention is cut into programs. The figures are for an H100, where a program may have 227 KiB of shared memory."""
+"""How attention is cut into programs. The figures are chosen for an H100."""
 
 from functools import cache
 from typing import NamedTuple
 
-from .launch import ceil_div, power_of_two
+import torch
+
+from .launch import INTERPRETED, ceil_div, power_of_two
 
 TILE_QUERIES = 128  # (row, query head) pairs in a prefill tile: 64 for each of two warp groups
 MOST_SPLITS = 64
 
 _RESIDENT_DECODES = 3  # programs that one multiprocessor holds
 _LEAST_SPLITS = 4
+
+
+class Chip(NamedTuple):
+    """What a GPU has to offer."""
+
+    multiprocessors: int
+    shared_bytes: int  # for one program
+
+
+H100 = Chip(132, 227 << 10)
 
 
 class Tiling(NamedTuple):
@@ -22,12 +34,24 @@ class Tiling(NamedTuple):
     stages: int
 
 
+def current_chip() -> Chip:
+    """The interpreter cuts tiles as an H100 does, but runs one program at a time."""
+    if INTERPRETED:
+        return H100._replace(multiprocessors=1)
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
 @cache
-def prefill_tiling(head_dim: int, element_bytes: int) -> Tiling:
+def prefill_tiling(head_dim: int, element_bytes: int, windowed: bool, chip: Chip) -> Tiling:
     dim = max(16, power_of_two(head_dim))
     if element_bytes == 4:  # IEEE products bypass the tensor cores and hold their operands in registers
         return Tiling(dim, 32, 32, 8, 2)
-    return Tiling(dim, TILE_QUERIES, 128 if dim <= 128 else 32, 8, 3)
+    # A plain head of 128 takes all 255 registers at 128 keys. A window or a masked head would spill.
+    keys, stages = 128 if dim < 128 or (head_dim == 128 and not windowed) else 64, 3
+    while keys > 16 and (TILE_QUERIES + 2 * stages * keys) * dim * element_bytes > chip.shared_bytes:
+        keys //= 2
+    return Tiling(dim, TILE_QUERIES, keys, 8, stages)
 
 
 @cache
@@ -38,11 +62,11 @@ def decode_tiling(head_dim: int, element_bytes: int, group: int) -> Tiling:
     return Tiling(dim, queries, 64 if dim <= 128 else 32, 4, 3)
 
 
-def decode_splits(programs: int, room: int, multiprocessors: int) -> tuple[int, int]:
+def decode_splits(programs: int, room: int, chip: Chip) -> tuple[int, int]:
     """How many ways to split `programs` (row, key head) pairs, at most `room`, and the fewest keys worth a split.
 
     A small batch is split until it fills the device in one wave. A large one fills it already, and keeps a few
     splits that only its long rows use, so that one of those does not hold up the step.
     """
-    splits = max(_LEAST_SPLITS, _RESIDENT_DECODES * multiprocessors // max(programs, 1))
+    splits = max(_LEAST_SPLITS, _RESIDENT_DECODES * chip.multiprocessors // max(programs, 1))
     return max(1, min(splits, MOST_SPLITS, room)), 64 * ceil_div(programs, 128)

@@ -3,6 +3,10 @@
 import torch
 import torch.nn.functional as F
 
+from embermesh.engine.kernels.cpu.executor import Executor
+from embermesh.engine.kernels.cpu.kernels import CpuKernels
+from embermesh.engine.kernels.cpu.tape import Tape
+from embermesh.engine.kernels.gpu.kernels import TritonKernels
 from embermesh.loader.recipe import PANEL_ROWS
 
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -64,10 +68,6 @@ class CpuBackend(Backend):
 
     def run(self, work):
         """Call `work(kernels)`, wait for its kernels and return its result."""
-        from embermesh.engine.kernels.cpu.executor import Executor
-        from embermesh.engine.kernels.cpu.kernels import CpuKernels
-        from embermesh.engine.kernels.cpu.tape import Tape
-
         CpuBackend.executor = CpuBackend.executor or Executor(threads=2)
         tape = Tape()
         result = work(CpuKernels(tape))
@@ -76,14 +76,13 @@ class CpuBackend(Backend):
 
 
 class TritonBackend(Backend):
-    def __init__(self, dtype):
+    def __init__(self, dtype, chip=None):
         super().__init__(dtype, dtype, "cuda" if torch.cuda.is_available() else "cpu")
+        self.chip = chip
 
     def run(self, work):
         """Call `work(kernels)` and return its result. Reading a tensor back waits for the kernels."""
-        from embermesh.engine.kernels.gpu.kernels import TritonKernels
-
-        return work(TritonKernels())
+        return work(TritonKernels(chip=self.chip))
 
 
 BACKENDS = {"cpu": CpuBackend, "triton": TritonBackend}

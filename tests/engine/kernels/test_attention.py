@@ -6,8 +6,10 @@ from collections import defaultdict
 import pytest
 import torch
 
+from embermesh.engine.kernels.gpu.tiling import H100
 from embermesh.engine.kernels.interface import BLOCK_TOKENS, BLOCK_UNIT_BYTES, LayerCache, Norm, Rows
 from tests.engine.kernels import reference
+from tests.engine.kernels.backends import TritonBackend
 
 PADDING = None
 
@@ -88,7 +90,7 @@ class Layer:
         return queries, torch.cat([keys, entries], dim=1).to(self.backend.dtype).float()
 
     def check_nothing_else_was_written(self):
-        layers = self.cache.pool.cpu().view(-1, 2, self.block_bytes // 2)
+        layers = self.cache.pool.view(-1, 2, self.block_bytes // 2)
         assert (layers[:, 0] == 0xFF).all()
         assert (layers[[self.stale, *self.free], 1] == 0xFF).all()
 
@@ -116,7 +118,7 @@ def test_a_prompt_of_several_tiles_continues_at_an_odd_offset(backend):
     layer.step(prefills=[("a", 150)])
 
 
-@pytest.mark.parametrize("window", [5, 40, 200])
+@pytest.mark.parametrize("window", [5, 140])
 def test_a_window_never_reads_the_blocks_that_it_has_passed(backend, window):
     layer = Layer(backend, 4, 1, 16, window=window)
     layer.step(prefills=[("a", window + 37), ("b", 3)])
@@ -124,9 +126,34 @@ def test_a_window_never_reads_the_blocks_that_it_has_passed(backend, window):
     layer.step(decodes=["a", PADDING, "b"])
 
 
-@pytest.mark.parametrize(("window", "scratch_floats"), [(0, 2**21), (600, 2**21), (0, 1024)])
+@pytest.mark.parametrize(("window", "scratch_floats"), [(0, 2**21), (150, 2**21), (0, 200)])
 def test_long_and_short_contexts_decode_together(backend, window, scratch_floats):
     layer = Layer(backend, 3, 1, 16, window=window, blocks=80)
-    layer.step(prefills=[("long", 1100), ("short", 2)], attend=False)
+    length = 200 if isinstance(backend, TritonBackend) else 1100  # the interpreter is slow, and Triton splits early
+    layer.step(prefills=[("long", length), ("short", 2)], attend=False)
     layer.step(decodes=["long"], scratch_floats=scratch_floats)
     layer.step(decodes=["short", "long", PADDING], scratch_floats=scratch_floats)
+
+
+def test_a_lone_row_is_split_to_fill_a_whole_gpu():
+    layer = Layer(TritonBackend(torch.float32, H100), 2, 1, 16, blocks=80)
+    layer.step(prefills=[("a", 1100)], attend=False)
+    layer.step(decodes=["a"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("head_dim", "window"), [(128, 0), (64, 0), (128, 1000), (256, 0)])
+def test_full_size_steps_match_dense_attention(dtype, head_dim, window):
+    layer = Layer(TritonBackend(dtype), 32, 8, head_dim, window=window, blocks=1200)
+    layer.step(prefills=[("long", 7001), *((name, 1 + name % 37) for name in range(250))], attend=False)
+    layer.step(decodes=["long"])
+    layer.step(decodes=[*range(250), "long", *[PADDING] * 5])
+    layer.step(decodes=[0, 1], prefills=[("long", 300), ("fresh", 1024)])
+
+
+@pytest.mark.gpu
+def test_blocks_beyond_four_gibibytes_are_reached():
+    layer = Layer(TritonBackend(torch.bfloat16), 8, 8, 128, blocks=40000)
+    layer.free.sort()
+    layer.step(prefills=[("a", 100)])
+    layer.step(decodes=["a"])

@@ -53,7 +53,7 @@ def test_greedy_takes_the_lowest_of_the_largest(backend, vocab):
     values = backend.random(3, vocab)
     values[0, [vocab - 1, 11, vocab // 2]] = 9.0
     values[1, -1] = 9.0
-    values[2] = -values[2].abs() - 1
+    values[2] = -values[2].abs().clamp(min=1e-2).to(backend.dtype)
     settings = [{"temperature": 0.0}] * 3
     assert draw(backend, values, settings)[0] == expected_tokens(values, settings)
 

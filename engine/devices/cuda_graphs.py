@@ -1,0 +1,105 @@
+"""Compiling and capturing a model's steps, while other models' steps run.
+
+Graphs are captured through the driver. A `torch.cuda.CUDAGraph` frees its stream's cuBLAS workspace when it is
+destroyed, although every other graph from that stream still points at it.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.gpu.kernels import TritonKernels
+from ..kernels.gpu.launch import prepare
+from .cuda_driver import Context, call, cu
+from .interface import Work
+
+_SAMPLED_ROWS = (*range(1, 17), *range(24, 129, 8), *range(160, 513, 32), *range(640, 4097, 128))
+
+
+class Rehearsal(TritonKernels):
+    """Loads all the code that calls would run, and touches none of their tensors.
+
+    cuBLAS picks a kernel by shape and loads it on first use, and the only way to ask is to multiply. So each new
+    matrix shape is multiplied at many row counts, up to the most that a call has. That happens on `sink`: bytes
+    whose contents do not matter, twice as many as any activation has.
+    """
+
+    def __init__(self, sink: Tensor) -> None:
+        super().__init__(prepare)
+        self._sink = sink
+        self._tried: dict[tuple[Any, ...], set[int]] = {}  # row counts, by shape
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        tried = self._tried.setdefault((weight.shape, weight.dtype, bias is None, x.stride(0), out.stride(0)), set())
+        if len(x) in tried:
+            return
+        source, target = self._sink.view(x.dtype).chunk(2)
+        source, target = source.as_strided(x.shape, x.stride()), target.as_strided(out.shape, out.stride())
+        for rows in {len(x), *(rows for rows in _SAMPLED_ROWS if rows < len(x))} - tried:
+            super().linear(source[:rows], weight, bias, target[:rows])
+            tried.add(rows)
+
+
+class Recorder:
+    """Makes graphs that run on `stream`. Any thread may call it, with the context current."""
+
+    def __init__(self, context: Context, stream: torch.cuda.Stream, sink: Tensor) -> None:
+        self._context = context
+        self._stream = stream
+        self._kernels = TritonKernels()
+        self._rehearsal = Rehearsal(sink)
+        # torch keeps a cuBLAS workspace for each stream. Graphs in flight use that of the capturing stream, so
+        # nothing may ever really run there. It comes from a pool of our own, which `empty_cache` leaves alone.
+        self._rehearsing = torch.cuda.Stream(context.device)
+        self._capturing = torch.cuda.Stream(context.device)
+        self._workspaces = torch.cuda.MemPool()
+        self._lock = threading.RLock()
+        self._retired: SimpleQueue[Any] = SimpleQueue()
+
+    def record(self, work: Work | None, graphs: Sequence[Work]) -> list[Callable[[], None]]:
+        """Load the code of `work`, and capture `graphs`. Their weights must be mapped, to anything."""
+        with self._lock:
+            self.sweep()
+            try:
+                with torch.cuda.stream(self._rehearsing):
+                    for each in (work, *graphs) if work else graphs:
+                        each(self._rehearsal)
+                with torch.cuda.stream(self._capturing), torch.cuda.use_mem_pool(self._workspaces, self._context.index):
+                    torch.cuda.current_blas_handle()  # sets up this thread's handle and workspace ahead of capture
+                    return [self._capture(graph) for graph in graphs]
+            finally:
+                self._rehearsing.synchronize()
+
+    def sweep(self) -> None:
+        """Free the graphs that nobody holds any more."""
+        with self._lock:
+            while not self._retired.empty():
+                call(cu.cuGraphExecDestroy, self._retired.get())
+
+    def _capture(self, work: Work) -> Callable[[], None]:
+        stream = self._capturing.cuda_stream
+        call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            work(self._kernels)
+        except BaseException:
+            cu.cuStreamEndCapture(stream)  # its own failure would only hide the cause
+            raise
+        graph = call(cu.cuStreamEndCapture, stream)
+        try:
+            executable = call(cu.cuGraphInstantiate, graph, 0)
+        finally:
+            call(cu.cuGraphDestroy, graph)
+
+        def replay() -> None:
+            self._context.enter()
+            call(cu.cuGraphLaunch, executable, self._stream.cuda_stream)
+
+        # The collector may run in mid-capture, where destroying a graph is an error. So that waits for `sweep`.
+        weakref.finalize(replay, self._retired.put, executable)
+        call(cu.cuGraphUpload, executable, self._rehearsing.cuda_stream)
+        return replay

@@ -1,0 +1,109 @@
+"""Compiles the kernels for an H100, without one, and prints what each needs as JSON.
+
+Run it without TRITON_INTERPRET: python -m tests.engine.kernels.sm90 [MODEL ...]
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from embermesh.engine.kernels.gpu.kernels import TritonKernels
+from embermesh.engine.kernels.gpu.tiling import H100
+from embermesh.engine.kernels.gpu.unpack import unpack
+from embermesh.engine.kernels.interface import Draws, Edits, LayerCache, Norm, Rows
+from embermesh.loader.codec import Sections
+
+
+class Model(NamedTuple):
+    dtype: torch.dtype
+    hidden: int
+    mlp: int
+    vocab: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    activation: str = "silu"
+    window: int = 0
+    head_norms: bool = False
+    classic: bool = False  # LayerNorm, learned positions and no gate
+
+
+MODELS = {
+    "llama-8b": Model(torch.bfloat16, 4096, 14336, 128256, 32, 8, 128),
+    "windowed": Model(torch.float16, 2240, 6000, 151936, 28, 4, 80, "gelu", window=4096, head_norms=True),
+    "gpt2": Model(torch.float32, 768, 3072, 50257, 12, 12, 64, "gelu_tanh", classic=True),
+    "llama-1b": Model(torch.bfloat16, 2048, 8192, 128256, 32, 8, 64),
+    "wide-heads": Model(torch.bfloat16, 2304, 9216, 256000, 8, 4, 256, "gelu_tanh"),
+    "float32": Model(torch.float32, 4096, 14336, 32000, 32, 8, 128),
+    "tiny": Model(torch.bfloat16, 37, 50, 101, 2, 2, 8, "relu", head_norms=True),
+}
+
+
+def variants(model, rows=3, decodes=1, tiles=1, layer=0, k=0, filtered=False, logits_dtype=None):
+    """The (kernel, variant) pairs that a step of this shape asks for."""
+    found = {}
+
+    def record(kernel, grid, *args, warps=4, stages=1):
+        found[kernel, kernel.variant(args, warps, stages)] = None
+
+    def tensor(dtype, *shape):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def buffer(width, dtype=model.dtype):
+        return tensor(dtype, rows, -(-width // 16) * 16)[:, :width]
+
+    kernels, ints, floats = TritonKernels(record, H100), tensor(torch.int32, rows), tensor(torch.float32, rows)
+    hidden, weight = buffer(model.hidden), tensor(model.dtype, model.hidden)
+    kernels.embed(ints, ints, tensor(model.dtype, model.vocab, model.hidden), hidden, layer, model.classic)
+    kernels.gather(hidden, ints, hidden)
+    kernels.norm(hidden, hidden, Norm(weight, weight if model.classic else None, 1e-5, model.classic), hidden)
+    kernels.activate(buffer(model.mlp * (1 if model.classic else 2)), model.activation, buffer(model.mlp))
+
+    angles = None if model.classic else buffer(model.head_dim, torch.float32)
+    if angles is not None:
+        kernels.angles(ints, tensor(torch.float32, model.head_dim // 2), 1.0, angles)
+    pool, scratch = tensor(torch.uint8, 1 << 36), tensor(torch.float32, 1 << 21)
+    cache = LayerCache(pool, layer << 16, model.dtype, model.heads, model.kv_heads, model.head_dim, model.window)
+    places = Rows(ints, ints, ints, decodes, tensor(torch.int32, tiles, 2))
+    qkv, attended = buffer((model.heads + 2 * model.kv_heads) * model.head_dim), buffer(model.heads * model.head_dim)
+    norms = (Norm(weight, None, 1e-6, False),) * 2 if model.head_norms else None
+    kernels.rotate_and_store(qkv, angles, norms, places, cache)
+    kernels.attend(qkv, 0.1, places, cache, scratch, attended, buffer(model.heads, torch.float32))
+
+    logits = buffer(model.vocab, logits_dtype or model.dtype)
+    kernels.adjust(logits, Edits(ints, ints, floats, floats), buffer(model.vocab, torch.float32))
+    kernels.sample(logits, Draws(floats, floats, floats, ints, ints, ints, ints, ints, filtered), scratch, ints, ints)
+    kernels.score(logits, ints, floats, tensor(torch.int32, rows, k), tensor(torch.float32, rows, k))
+    unpack(pool, Sections(rows, k, 1024, 2048, 4096, 8192, 12288), pool, record)
+    return list(found)
+
+
+def measure(kernel, variant):
+    compiled = kernel.compile(variant, GPUTarget("cuda", 90, 32))
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack_bytes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    instructions = ("wgmma.mma_async", "mma.sync", "cp.async.cg", "tf32", "cos.approx")
+    return {
+        "threads": 32 * variant.warps,
+        "registers": registers,
+        "stack_bytes": stack_bytes,
+        "shared_bytes": compiled.metadata.shared,
+        "uses": [instruction for instruction in instructions if instruction in compiled.asm["ptx"]],
+    }
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or MODELS:
+        for kernel, variant in variants(MODELS[name]):
+            print(json.dumps({"model": name, "kernel": kernel.name} | measure(kernel, variant)), flush=True)
