@@ -35,8 +35,8 @@ class FrameStream(asyncio.Protocol):
             self._transport.write(self._packer.pack(frame))
 
     def close(self) -> None:
-        """Close once the queued frames are sent. `on_close` follows."""
-        self._transport.close()
+        """Hang up, even on a peer that has stopped reading. `on_close` follows."""
+        self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

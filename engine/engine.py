@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -27,21 +28,33 @@ class _Flight(NamedTuple):
 class _Eviction(NamedTuple):
     model: str
     remove: bool
-    done: Callable[[], None]
+    done: Callable[[], object]
+
+
+@dataclass
+class _ColdStart:
+    """A model's last load. Times count from when it began."""
+
+    began_at: float  # Unix time
+    loaded_bytes: int
+    weights_s: float | None = None
+    first_token_s: float | None = None
 
 
 class Engine:
     """All methods belong to one thread. Loads run on others, which call `wake` when `step` has news to read."""
 
-    def __init__(self, device: Device, wake: Callable[[], None]) -> None:
+    def __init__(self, device: Device, wake: Callable[[], object]) -> None:
         pages = len(device.pool) // device.page_bytes
         self.scheduler = Scheduler(pages, device.max_weight_pages, device.page_bytes, time.monotonic)
         self.runners: dict[str, Runner] = {}
         self.busy = False  # whether `step` should be called again without waiting for news
+        self.changes = 0  # counts the times that weights began or ceased to be on the device
         self.loads: dict[str, int] = {}  # per model, how many loads were started
+        self._cold_starts: dict[str, _ColdStart] = {}
         self._device = device
         self._wake = wake
-        self._news: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._news: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._failures: list[Failure] = []
         self._evictions: list[_Eviction] = []
         self._flight: _Flight | None = None
@@ -53,7 +66,7 @@ class Engine:
         self.loads[runner.checkpoint.id] = 0
         self.scheduler.add_model(runner.checkpoint.id, runner.layout)
 
-    def evict(self, model: str, done: Callable[[], None], *, remove: bool = False) -> None:
+    def evict(self, model: str, done: Callable[[], object], *, remove: bool = False) -> None:
         """Free a model's pages once its running requests end. Waiting ones go first only if it is to be removed."""
         self._evictions.append(_Eviction(model, remove, done))
 
@@ -90,6 +103,9 @@ class Engine:
             model: {
                 "running": len(lane.running),
                 "waiting": len(lane.waiting),
+                "context": lane.layout.max_context,
+                "loading": lane.loading,
+                "cold_start": asdict(self._cold_starts[model]) if model in self._cold_starts else None,
                 "resident": lane.arrived / lane.layout.weight_pages,
                 "kv_pages": sum(len(blocks.pages) for blocks in lane.pools),
                 "kv_blocks_held": sum(len(blocks.holders) for blocks in lane.pools),
@@ -109,30 +125,43 @@ class Engine:
     def _commit(self, flight: _Flight) -> list[TokenEvent]:
         result = flight.result()
         since_s, self._flight_since_s = self._flight_since_s, time.monotonic()
-        return self.scheduler.commit(flight.step, result, self._flight_since_s - since_s)
+        events = self.scheduler.commit(flight.step, result, self._flight_since_s - since_s)
+        if events and (cold := self._cold_starts.get(flight.step.model)) and cold.first_token_s is None:
+            cold.first_token_s = time.time() - cold.began_at
+        return events
 
     def _move(self, moves: PageMoves) -> None:
         if not moves:
             return
         self._device.move(moves.copies)
+        self.changes += bool(moves.drops or moves.loads)
         for model, first in moves.drops.items():
             self.runners[model].weights.drop(first)
         for model, first, pages in moves.loads:
+            runner = self.runners[model]
             self.loads[model] += 1
-            threading.Thread(target=self._load, args=(self.runners[model], first, pages), daemon=True).start()
+            missing_bytes = runner.checkpoint.size_bytes - first * self._device.page_bytes
+            self._cold_starts[model] = _ColdStart(time.time(), missing_bytes)
+            threading.Thread(target=self._load, args=(runner, first, pages), daemon=True).start()
 
     def _load(self, runner: Runner, first: int, pages: list[int]) -> None:
         model = runner.checkpoint.id
         try:
-            runner.weights.load(first, pages, lambda count: self._tell(self.scheduler.weights_arrived, model, count))
+            runner.weights.load(first, pages, lambda count: self._tell(self._arrived, model, count, time.time()))
         except Exception as error:
             log.error("load failed", checkpoint=model, exc_info=not isinstance(error, LoaderError), error=str(error))
             self._tell(self._load_failed, model, error)
 
+    def _arrived(self, model: str, pages: int, at: float) -> None:
+        self.scheduler.weights_arrived(model, pages)
+        if not self.scheduler.lanes[model].loading:
+            self._cold_starts[model].weights_s = at - self._cold_starts[model].began_at
+            self.changes += 1
+
     def _load_failed(self, model: str, error: Exception) -> None:
         self._failures += self.scheduler.load_failed(model, str(error), isinstance(error, SourceChanged))
 
-    def _tell(self, handler: Callable[..., None], *arguments: Any) -> None:
+    def _tell(self, handler: Callable[..., object], *arguments: Any) -> None:
         self._news.put(partial(handler, *arguments))
         self._wake()
 
@@ -150,6 +179,7 @@ class Engine:
                 self._move(self.scheduler.pool.collect_moves())
                 if remove:
                     del self.scheduler.lanes[model], self.loads[model]
+                    self._cold_starts.pop(model, None)
                     self.runners.pop(model).weights.close()
             self._evictions.remove(eviction)
             self._tell(done)

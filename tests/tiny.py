@@ -104,3 +104,21 @@ def logprobs(model, tokens):
 def token_logprobs(model, tokens):
     """Transformers' log-probability of each token after the first."""
     return logprobs(model, tokens)[range(len(tokens) - 1), tokens[1:]]
+
+
+def scripted(folder, text):
+    """Save a model that says `text`, a byte per token, after the prompt [BOS], and then EOS.
+
+    It is a GPT-2 whose layer adds nothing, and whose position table points at the token to say.
+    """
+    model = build("gpt2", n_embd=272, n_layer=1, n_head=1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(save(model, folder))
+    spelled = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)[0][0]
+    script = [*tokenizer.convert_tokens_to_ids(list(spelled)), EOS]
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+        model.transformer.ln_f.weight += 1
+        model.transformer.wte.weight += torch.eye(VOCAB, 272)
+        model.transformer.wpe.weight[range(len(script)), script] = 100
+    return save(model, folder)

@@ -40,8 +40,11 @@ class ModelPlanner:
         embedding = _find(family.modules["embedding"].sources[0] + ".weight", family, tensors)
         architecture = replace(family.architecture, dtype=self.dtype or cast(DType, tensors[embedding].dtype))
         plans = list(self._tensors(family._replace(architecture=architecture), tensors, config.tie_word_embeddings))
-        meta = {"family": config.model_type, "architecture": asdict(architecture)}
-        return Recipe(tuple(plans), meta, export_text(folder, config))
+        files = export_text(folder, config)
+        chat = json.loads(files["text.json"])["chat_template"] is not None
+        return Recipe(
+            tuple(plans), {"family": config.model_type, "chat": chat, "architecture": asdict(architecture)}, files
+        )
 
     def _tensors(self, family: Family, tensors: Mapping[str, SourceTensor], tied: bool) -> Iterator[TensorPlan]:
         architecture = family.architecture
@@ -68,7 +71,12 @@ class ModelPlanner:
 
 
 def _read_config(folder: Path) -> Any:
-    settings = json.loads((folder / "config.json").read_bytes())
+    try:
+        settings = dict(json.loads((folder / "config.json").read_bytes()))
+    except FileNotFoundError:
+        raise ValueError("it has no config.json. Give the folder that transformers saved the model in.") from None
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"its config.json is not a JSON object: {error}.") from None
     if quantisation := settings.get("quantization_config") or settings.get("quantization"):
         method = quantisation.get("quant_method", "an unnamed method")
         raise ValueError(f"it is quantised with {method}, which is not supported. Use the unquantised model.")

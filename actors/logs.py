@@ -1,0 +1,19 @@
+"""Log settings for every process of the mesh."""
+
+import sys
+
+import structlog
+
+
+def configure_logs() -> None:
+    """One quoted logfmt line per event. Tracebacks show no variables, since those may hold prompts or keys."""
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            structlog.processors.LogfmtRenderer(key_order=["timestamp", "level", "event"]),
+        ],
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )

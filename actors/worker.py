@@ -1,0 +1,105 @@
+"""The actor that owns one device."""
+
+import asyncio
+import gc
+import os
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import ray
+
+from ..loader.checkpoint import Checkpoint
+from ..loader.client import LoaderClient
+from .loader import LoaderSettings
+from .logs import configure_logs
+from .waiting import Changes
+
+if TYPE_CHECKING:
+    from ..engine.devices.interface import Device
+
+_REPORT_PERIOD_S = 1.0
+
+
+class WorkerSettings(NamedTuple):
+    """What a worker is given."""
+
+    loader: LoaderSettings
+    memory_bytes: int | None  # None, on a GPU, is most of it
+    weight_bytes: int  # on a CPU, its share of the DRAM pool
+    threads: int
+    step_tokens: int | None
+
+
+class Worker:
+    """An async actor. Requests and tokens bypass it, on the engine's own socket."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        configure_logs()
+        sys.setswitchinterval(0.001)  # how long a step can wait for another thread to let go of the interpreter
+        self._settings = settings
+        self._changes = Changes()
+        self._installing = asyncio.Lock()
+
+    async def start(self) -> tuple[int, tuple[str, int]]:
+        """Take the device and compile its kernels. Returns the process id and the engine's address."""
+        from ..engine.server import EngineServer  # not at the top, where every process that holds a handle would pay
+
+        loop, loader = asyncio.get_running_loop(), self._settings.loader
+        self._device = await asyncio.to_thread(self._open_device)
+        host = ray.util.get_node_ip_address()
+        self._server = EngineServer(
+            self._device, host, loader.secret, lambda: loop.call_soon_threadsafe(self._changes.note)
+        )
+        gc.freeze()  # or a full collection of the imports would now and then stall a step
+        return os.getpid(), self._server.address
+
+    async def install(self, checkpoint: Checkpoint) -> None:
+        """Get ready to load a checkpoint. Raises ValueError if it cannot fit."""
+        from ..engine.runner import Runner
+
+        async with self._installing:
+            if checkpoint.id not in (await self.status())["models"]:
+                runner = await asyncio.to_thread(
+                    Runner, checkpoint, self._device, self._loader, self._settings.step_tokens
+                )
+                await asyncio.wrap_future(self._server.call(lambda engine: engine.add_model(runner)))
+                self._changes.note()
+
+    async def evict(self, checkpoint: str, remove: bool) -> None:
+        """Free a checkpoint's pages once its requests have finished, and with `remove`, forget it."""
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        self._server.call(
+            lambda engine: engine.evict(checkpoint, lambda: loop.call_soon_threadsafe(done.set), remove=remove)
+        )
+        await done.wait()
+        self._changes.note()
+
+    async def status(self) -> dict[str, Any]:
+        """The engine's status, between two steps."""
+        return await asyncio.wrap_future(self._server.call(lambda engine: engine.status()))
+
+    async def report(self, version: int | None) -> tuple[int, dict[str, Any]]:
+        """The status, once weights have come or gone since `version`, or a period has passed."""
+        return await self._changes.after(version, _REPORT_PERIOD_S), await self.status()
+
+    async def heartbeat(self, after_s: float) -> None:
+        """Answer after a while, if the process is still running."""
+        await asyncio.sleep(after_s)
+
+    def _open_device(self) -> "Device":
+        settings = self._settings
+        if settings.loader.gpu:
+            from ..engine.devices.cuda import CudaDevice
+
+            self._loader = LoaderClient(settings.loader.address, settings.loader.secret)
+            return CudaDevice(_gpu_index(), settings.memory_bytes, self._loader)
+        from ..engine.devices.cpu import CpuDevice
+
+        self._loader = LoaderClient(settings.loader.address, settings.loader.secret)
+        return CpuDevice(settings.threads, settings.memory_bytes or 0, settings.weight_bytes, self._loader)
+
+
+def _gpu_index() -> int:
+    """The assigned GPU among the visible ones. Ray hides none from workers, since peer access needs them all."""
+    assigned, visible = str(ray.get_gpu_ids()[0]), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",").index(assigned) if visible else int(assigned)

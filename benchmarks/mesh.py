@@ -1,0 +1,109 @@
+"""A mesh started as a user would start it, for benchmarks and tests."""
+
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import httpx
+import psutil
+
+from embermesh.services.quiet import free_port
+
+T = TypeVar("T")
+
+COMMAND = [sys.executable, "-m", "embermesh.services.cli"]
+
+
+def wait_for(condition: Callable[[], T], timeout_s: float = 60.0) -> T:
+    """Poll until the condition gives something true, and return that."""
+    deadline_s = time.monotonic() + timeout_s
+    while not (result := condition()):
+        if time.monotonic() > deadline_s:
+            raise TimeoutError(f"still waiting after {timeout_s} s")
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    """A process that answers /health on a free loopback port."""
+
+    def __init__(self, command: list[str], log: Path, port: int, env: dict[str, str] | None = None) -> None:
+        self.url, self.log = f"http://127.0.0.1:{port}", log
+        self.http = httpx.Client(base_url=self.url, timeout=240, trust_env=False)
+        with log.open("w") as output:
+            self.process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=env)
+
+    def healthy(self) -> bool:
+        """Raises if the process has ended."""
+        if self.process.poll() is not None:
+            raise RuntimeError(f"the server exited with {self.process.returncode}:\n{self.log.read_text()[-4000:]}")
+        try:
+            return self.http.get("/health").is_success
+        except httpx.TransportError:
+            return False
+
+    def processes(self) -> list[psutil.Process]:
+        """It and all its descendants."""
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def close(self) -> None:
+        """End it."""
+        self.http.close()
+        self.process.terminate()
+        self.process.wait(60)
+
+    def __enter__(self) -> Self:
+        try:
+            wait_for(self.healthy, 600)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Mesh(Server):
+    """`embermesh serve`, with `folder` for its home and its log."""
+
+    def __init__(
+        self,
+        folder: Path,
+        *arguments: object,
+        admin_key: str | None = None,
+        env: dict[str, str] | None = None,
+        command: list[str] = COMMAND,
+    ) -> None:
+        port, self.home = free_port(), folder / "home"
+        self.admin_headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
+        flags = ["--port", port, "--home", self.home, *(["--admin-key", admin_key] if admin_key else []), *arguments]
+        folder.mkdir(parents=True, exist_ok=True)
+        super().__init__([*command, "serve", *map(str, flags)], folder / f"{secrets.token_hex(4)}.log", port, env)
+
+    def admin(self, method: str, path: str, **body: Any) -> httpx.Response:
+        """Call a route under /admin."""
+        return self.http.request(method, f"/admin/{path}", json=body or None, headers=self.admin_headers)
+
+    def status(self) -> dict[str, Any]:
+        """The body of /admin/status."""
+        return self.admin("GET", "status").raise_for_status().json()
+
+    def model(self, name: str) -> dict[str, Any]:
+        """One model's status."""
+        return next(model for model in self.status()["models"] if model["name"] == name)
+
+    def add(self, name: str, source: object, **settings: Any) -> None:
+        """Register a model."""
+        response = self.admin("POST", "models", name=name, source=str(source), **settings)
+        if not response.is_success:
+            raise RuntimeError(response.text)
+
+    def evict(self, name: str, to: str) -> None:
+        """Demote a model."""
+        self.admin("POST", "evict", model=name, to=to).raise_for_status()

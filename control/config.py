@@ -1,0 +1,198 @@
+"""The mesh's settings. Command-line flags are shorthand for this YAML."""
+
+import ipaddress
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+DTypeSetting = Literal["auto", "bfloat16", "float16", "float32"]
+
+_NAMED = re.compile(r"([^=/~.][^=:]*)=(.+)", re.DOTALL)
+_REMOTE = ("s3://", "http://", "https://")
+
+
+def _printable(name: str) -> str:
+    if not 0 < len(name) <= 256 or not name.isprintable() or name != name.strip() or name in (".", ".."):
+        raise ValueError("a name has 1 to 256 printable characters, and no space at either end")
+    return name
+
+
+def _usable_key(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("a key is one or more ASCII characters, without spaces")
+    return key
+
+
+Key = Annotated[SecretStr, AfterValidator(_usable_key)]
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+class Section(BaseModel):
+    """Unknown keys are errors, and keys without a value are absent."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: item for key, item in value.items() if item is not None or key not in cls.model_fields}
+
+
+class ModelSpec(Section):
+    """A model to serve. As a string it is `SOURCE` or `NAME=SOURCE`."""
+
+    source: Annotated[str, Field(min_length=1, max_length=4096)]
+    name: Annotated[str, AfterValidator(_printable)]
+    dtype: DTypeSetting | None = None  # None is the mesh's
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_name(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            named = _NAMED.fullmatch(value)
+            value = {"name": named[1], "source": named[2]} if named else {"source": value}
+        if isinstance(value, dict) and value.get("name") is None and isinstance(value.get("source"), str):
+            value = value | {"name": value["source"]}
+        return value
+
+    def anchored(self, base: Path) -> Self:
+        """The same model, with a folder that is relative to `base` made absolute."""
+        folder = base / Path(self.source).expanduser()
+        is_folder = not self.source.startswith(_REMOTE) and (self.source.startswith((".", "~")) or folder.is_dir())
+        return self.model_copy(update={"source": str(folder.resolve())}) if is_folder else self
+
+
+class PoolConfig(Section):
+    """A set of like workers."""
+
+    workers: Annotated[int, Field(ge=1)] | None = None  # None is one per GPU, or one per node on CPUs
+    step_tokens: Annotated[int, Field(ge=16)] | None = None  # the most tokens in one step
+    hang_timeout_s: Annotated[float, Field(gt=0)] = 10.0
+
+
+class Pools(Section):
+    """The pools, by role."""
+
+    decode: PoolConfig = PoolConfig()
+
+
+class Tiers(Section):
+    """Memory budgets. None is a share of what the machine has."""
+
+    device: Size | None = None  # per worker
+    dram: Size | None = None  # per node
+    ssd: Size | None = None  # per node
+
+
+class MeshConfig(Section):
+    """Everything that `embermesh serve` can be told."""
+
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    home: Path = Field(default=Path("~/.embermesh"), validate_default=True)
+    api_key: Key | None = None
+    admin_key: Key | None = None
+    dtype: DTypeSetting = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    models: list[ModelSpec] = []
+    pools: Pools = Pools()
+    tiers: Tiers = Tiers()
+
+    @field_validator("home")
+    @classmethod
+    def _absolute(cls, home: Path) -> Path:
+        return home.expanduser().resolve()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not is_loopback(self.host) and not (self.api_key and self.admin_key):
+            raise ValueError(f"other machines can reach {self.host!r}, so it needs both --api-key and --admin-key")
+        if repeated := [name for name, count in Counter(model.name for model in self.models).items() if count > 1]:
+            raise ValueError(f"two models are named {repeated[0]!r}. Rename one, as NAME=SOURCE")
+        return self
+
+
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach `host`."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def describe_errors(error: ValidationError) -> str:
+    """Each problem after its key. Values are left out, as they may be keys or prompts."""
+    problems = []
+    for problem in error.errors(include_url=False, include_input=False)[:5]:
+        message = (
+            "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"].removeprefix("Value error, ")
+        )
+        problems.append(": ".join(filter(None, [".".join(map(str, problem["loc"])), message])))
+    return "; ".join(problems)
+
+
+def load_config(path: Path | None, overrides: dict[str, Any], models: list[str]) -> MeshConfig:
+    """Read a config file, then apply flags, keyed by dotted path, and add `models`. Raises ValueError.
+
+    Relative folders start at the file's folder if they are in the file, and otherwise at the working directory.
+    """
+    settings = _read_yaml(path) if path else {}
+    base = path.resolve().parent if path else Path.cwd()
+    if isinstance(settings.get("home"), str):
+        settings["home"] = base / Path(settings["home"]).expanduser()
+    for dotted, value in overrides.items():
+        if value is not None:
+            settings = _with(settings, dotted.split("."), value)
+    try:
+        listed = [model.anchored(base) for model in MeshConfig.model_validate(settings).models]
+        given = [ModelSpec.model_validate(model).anchored(Path.cwd()) for model in models]
+        return MeshConfig.model_validate(settings | {"models": listed + given})
+    except ValidationError as error:
+        raise ValueError(f"The configuration is not valid: {describe_errors(error)}.") from None
+
+
+class _UniqueKeys(yaml.SafeLoader):
+    """Refuses a repeated key, whose first value would otherwise be ignored."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            settings = yaml.load(file, _UniqueKeys) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise ValueError(f"Cannot read {path}: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"Cannot read {path}: it must map keys such as `models:` to values.")
+    return settings
+
+
+def _with(section: Any, keys: list[str], value: Any) -> Any:
+    if not keys:
+        return value
+    if not isinstance(section, dict | None):
+        return section  # which validation then names
+    return (section or {}) | {keys[0]: _with((section or {}).get(keys[0]), keys[1:], value)}

@@ -1,0 +1,95 @@
+"""An engine on a socket: requests come in as frames, and each step's tokens leave as one frame per gateway."""
+
+import asyncio
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import structlog
+
+from ..comms.frames import FrameStream
+from .devices.interface import Device
+from .engine import Engine
+from .request import Request
+
+T = TypeVar("T")
+
+log = structlog.get_logger()
+
+
+class EngineServer:
+    """Owns the engine's thread, where frames are also read and written, so that tokens cross no other.
+
+    A gateway sends ["add", requests] and ["abort", ids], and gets [events, failures]. Its requests end with its
+    connection. `changed` is called on the engine's thread when weights have come or gone.
+    """
+
+    def __init__(self, device: Device, host: str, secret: bytes, changed: Callable[[], object]) -> None:
+        self._loop = asyncio.SelectorEventLoop()  # whose writes leave at once, before the next step blocks it
+        self._loop.set_exception_handler(
+            lambda _, context: log.warning("dropped a connection", reason=context["message"])
+        )
+        self._engine = Engine(device, lambda: self._loop.call_soon_threadsafe(self._schedule))
+        self._changed = changed
+        self._owners: dict[int, FrameStream] = {}
+        self._scheduled = False
+        threading.Thread(target=self._loop.run_forever, name="engine", daemon=True).start()
+        listening = self._loop.create_server(
+            lambda: FrameStream(secret, self._read, self._drop, accepted=True), host, 0
+        )
+        self.address = (
+            host,
+            asyncio.run_coroutine_threadsafe(listening, self._loop).result().sockets[0].getsockname()[1],
+        )
+
+    def call(self, function: Callable[[Engine], T]) -> Future[T]:
+        """Run a function on the engine's thread, between steps."""
+
+        async def run() -> T:
+            self._schedule()
+            return function(self._engine)
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    def _read(self, stream: FrameStream, frame: Any) -> None:
+        kind, items = frame
+        for item in items:
+            if kind == "add":
+                request = Request.from_frame(item)
+                self._owners[request.id] = stream
+                self._engine.add(request)
+            elif self._owners.pop(item, None):
+                self._engine.abort(item)
+        self._schedule()
+
+    def _drop(self, stream: FrameStream) -> None:
+        self._read(stream, ("abort", [request for request, owner in self._owners.items() if owner is stream]))
+
+    def _schedule(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.call_later(0, self._step)  # unlike call_soon, this lets frames that have arrived go first
+
+    def _step(self) -> None:
+        self._scheduled = False
+        changes = self._engine.changes
+        try:
+            events, failures = self._engine.step()
+        except Exception:  # the device's state is unknown; gateways resume the requests on a new worker
+            log.exception("a step failed, so this worker exits")
+            os._exit(1)
+        frames: defaultdict[FrameStream | None, tuple[list, list]] = defaultdict(lambda: ([], []))
+        for event in events:
+            frames[(self._owners.pop if event.finish else self._owners.get)(event.request, None)][0].append(event)
+        for failure in failures:
+            frames[self._owners.pop(failure.request, None)][1].append(failure)
+        for stream, frame in frames.items():
+            if stream:
+                stream.send(frame)
+        if self._engine.changes != changes:
+            self._changed()
+        if self._engine.busy:
+            self._schedule()

@@ -1,0 +1,182 @@
+"""The one request that every HTTP dialect is translated to, and the text that comes back."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import structlog
+
+from ..control.state import MeshError
+from ..engine.request import Finish, Sampling, TokenEvent
+from .detokenizer import Detokenizer
+from .directory import ServedModel
+from .generation import Choice, Generation
+from .links import Links
+
+log = structlog.get_logger()
+
+_INLINE_CHARACTERS = 2048  # longer prompts are tokenized on a thread, so that other streams go on
+
+
+class Prompt(NamedTuple):
+    """Tokens, with the text that they spell and where each one starts in it, if that is to be echoed."""
+
+    tokens: Sequence[int]
+    text: str = ""
+    offsets: Sequence[int] = ()
+
+
+class Question(NamedTuple):
+    """`n` choices for each prompt. `sampling.max_tokens` is replaced with what each prompt allows."""
+
+    prompts: list[Prompt]
+    sampling: Sampling
+    max_tokens: int | None  # None is the rest of the context, up to `sampling.max_tokens`
+    n: int
+    stops: Sequence[str]
+    opens_text: bool  # the answer is a text of its own, not the prompt's continuation
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new in one choice. `scores` pairs each token's event with its offset in the text."""
+
+    index: int
+    text: str = ""
+    scores: list[tuple[TokenEvent, int]] = field(default_factory=list)
+    finish: Finish | None = None
+
+    def extend(self, later: "Delta") -> None:
+        """Append the choice's next delta."""
+        self.text += later.text
+        self.scores += later.scores
+        self.finish = later.finish
+
+
+async def tokenize(model: ServedModel, texts: list[str], add_special_tokens: bool, echo: bool = False) -> list[Prompt]:
+    """Text that cannot possibly fit is refused without being tokenized."""
+    vocabulary = model.text.vocabulary
+    if (least := max(map(len, texts)) // vocabulary.longest_token) > model.route.context:
+        raise _too_long(model, f"the prompt has at least {least}")
+    if sum(map(len, texts)) <= _INLINE_CHARACTERS:
+        encodings = vocabulary.encode(texts, add_special_tokens)
+    else:
+        encodings = await asyncio.to_thread(vocabulary.encode, texts, add_special_tokens)
+    if (longest := max(map(len, encodings))) > model.route.context:
+        raise _too_long(model, f"the prompt has {longest}")
+    if not echo:
+        return [Prompt(encoding.ids) for encoding in encodings]
+    return [Prompt(e.ids, text, [start for start, _ in e.offsets]) for e, text in zip(encodings, texts, strict=True)]
+
+
+def spell(model: ServedModel, tokens: Sequence[int]) -> Prompt:
+    """A prompt that was given as tokens, with its text."""
+    check_tokens(model, tokens[: model.route.context], "prompt")
+    detokenizer, pieces, offsets = Detokenizer(model.text.vocabulary, (), opens_text=True), [], []
+    for token in tokens[: model.route.context]:
+        offsets.append(detokenizer.decoded)
+        pieces.append(detokenizer.add(token, False))
+    return Prompt(tokens, "".join(pieces) + detokenizer.finish(), offsets)
+
+
+def check_tokens(model: ServedModel, tokens: Sequence[int], param: str) -> None:
+    """Refuse ids that the model does not have."""
+    size = model.route.vocab_size
+    if tokens and not (min(tokens) >= 0 and max(tokens) < size):
+        wrong = next(token for token in tokens if not 0 <= token < size)
+        raise MeshError(400, f"{param} has the token id {wrong}, but this model's are 0 to {size - 1}.", param=param)
+
+
+def _too_long(model: ServedModel, need: str) -> MeshError:
+    message = f"This model's maximum context length is {model.route.context} tokens, but {need}. Shorten the request."
+    return MeshError(400, message, "context_length_exceeded", "prompt")
+
+
+class Answer:
+    """A running question. Building one raises MeshError if the model cannot take it. It must be closed."""
+
+    def __init__(self, links: Links, model: ServedModel, question: Question, request_id: str) -> None:
+        self.model = model
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in question.prompts)
+        self.completion_tokens = 0
+        self.cached_tokens = 0
+        self._question = question
+        self._request_id = request_id
+        self._began_s = time.monotonic()
+        limited = [(prompt.tokens, self._limit(prompt)) for prompt in question.prompts]
+        choices = [(tokens, sampling._replace(choice=i)) for tokens, sampling in limited for i in range(question.n)]
+        self._generation = Generation(links, model, choices)
+        self._open = {
+            index: Detokenizer(model.text.vocabulary, question.stops, question.opens_text)
+            for index in range(len(choices))
+        }
+        self._silent = set(self._open)
+
+    @property
+    def finished(self) -> bool:
+        """Whether every choice has ended."""
+        return not self._open
+
+    async def start(self) -> None:
+        """Hand the question to a worker."""
+        await self._generation.start()
+
+    async def deltas(self) -> list[Delta]:
+        """Wait for tokens, and return a delta for each."""
+        return [
+            self._delta(choice, event)
+            for choice, event in await self._generation.events()
+            if choice.index in self._open
+        ]
+
+    def close(self) -> None:
+        """Free whatever still runs."""
+        self._generation.close()
+        log.info(
+            "answered" if self.finished else "abandoned",
+            request=self._request_id,
+            model=self.model.name,
+            prompt_tokens=self.prompt_tokens,
+            completion_tokens=self.completion_tokens,
+            seconds=round(time.monotonic() - self._began_s, 3),
+        )
+
+    def _limit(self, prompt: Prompt) -> Sampling:
+        sampling, asked, length = self._question.sampling, self._question.max_tokens, len(prompt.tokens)
+        room = self.model.route.context - length
+        if not length:
+            raise MeshError(400, "The prompt is empty.", param="prompt")
+        if room < (max(sampling.min_tokens, 1) if asked is None else asked):
+            wanted = f"at least {max(sampling.min_tokens, 1)}" if asked is None else asked
+            raise _too_long(self.model, f"the prompt has {length} and the answer is to have {wanted}")
+        check_tokens(self.model, prompt.tokens, "prompt")
+        return sampling._replace(max_tokens=min(room, sampling.max_tokens) if asked is None else asked)
+
+    def _delta(self, choice: Choice, event: TokenEvent) -> Delta:
+        question, index = self._question, choice.index
+        prompt, detokenizer, delta = question.prompts[index // question.n], self._open[index], Delta(index)
+        scored = event.token >= 0 and question.sampling.logprobs is not None
+        if index in self._silent:
+            self._silent.remove(index)
+            self.cached_tokens += 0 if index % question.n else event.cached
+            delta.text = prompt.text
+            if question.sampling.score_prompt:
+                delta.scores.append((TokenEvent(0, 0, prompt.tokens[0]), 0))  # nothing predicts the first token
+        if event.position < choice.prompt_len:
+            delta.scores.append((event, prompt.offsets[event.position]))
+            return delta
+        if scored:
+            delta.scores.append((event, len(prompt.text) + detokenizer.decoded))
+        self.completion_tokens += event.token >= 0
+        if event.token >= 0 and event.finish != "stop":
+            delta.text += detokenizer.add(
+                event.token, event.position - choice.prompt_len >= question.sampling.min_tokens
+            )
+        if detokenizer.stopped or event.finish:
+            delta.text += detokenizer.finish()
+            delta.finish = "stop" if detokenizer.stopped else event.finish
+            choice.stop()
+            del self._open[index]
+        return delta

@@ -1,0 +1,55 @@
+"""Request bodies in, JSON and OpenAI's error bodies out."""
+
+import codecs
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json, to_json
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ...control.config import describe_errors
+from ...control.state import MeshError
+
+Body = TypeVar("Body", bound=BaseModel)
+
+MAX_BODY_BYTES = 16 << 20
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+async def read_body(request: Request, schema: type[Body]) -> Body:
+    """Raises MeshError, naming the field, for a body that is too large, is not JSON or does not fit `schema`."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise MeshError(413, f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", "body_too_large")
+    try:
+        fields = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise MeshError(400, f"The request body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise MeshError(400, "The request body must be a JSON object.")
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        place = error.errors(include_url=False, include_input=False)[0]["loc"]
+        raise MeshError(400, f"{describe_errors(error)}.", param=str(place[0]) if place else None) from None
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """A JSON response."""
+    return Response(to_json(content), status, headers, media_type="application/json")
+
+
+def error_body(error: MeshError) -> dict[str, Any]:
+    """An error as OpenAI's clients expect it."""
+    kind = "server_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: MeshError) -> Response:
+    """An error, with the header that its status calls for."""
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+    return json_response(error_body(error), error.status, headers.get(error.status))

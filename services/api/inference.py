@@ -1,0 +1,61 @@
+"""The routes that clients call."""
+
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ...control.state import MeshError, ModelRoute
+from ..links import Links
+from .dialects import Chat, Completion
+from .http import json_response, read_body
+from .reply import Reply
+from .schemas import ChatBody, CompletionBody
+
+
+def inference_routes(links: Links) -> list[Route]:
+    """Listing models loads none."""
+    directory = links.directory
+
+    async def chat(request: Request) -> Response:
+        body = await read_body(request, ChatBody)
+        model = await directory.find(body.model)
+        dialect = Chat(body, model)
+        return Reply(links, model, dialect, await dialect.question())
+
+    async def complete(request: Request) -> Response:
+        body = await read_body(request, CompletionBody)
+        model = await directory.find(body.model)
+        dialect = Completion(body, model)
+        return Reply(links, model, dialect, await dialect.question())
+
+    async def list_models(_: Request) -> Response:
+        return json_response({"object": "list", "data": [_card(*item) for item in directory.routes.models.items()]})
+
+    async def get_model(request: Request) -> Response:
+        model = await directory.find(request.path_params["name"])
+        return json_response(_card(model.name, model.route))
+
+    async def health(_: Request) -> Response:
+        if not directory.healthy:
+            raise MeshError(503, "No worker is ready." if directory.routes.started else "The mesh is still starting.")
+        return json_response({"status": "ok"})
+
+    return [
+        Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route("/v1/completions", complete, methods=["POST"]),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{name:path}", get_model),
+        Route("/health", health),
+    ]
+
+
+def _card(name: str, route: ModelRoute) -> dict[str, Any]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": route.created,
+        "owned_by": "embermesh",
+        "max_model_len": route.context,
+    }

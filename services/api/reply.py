@@ -1,0 +1,86 @@
+"""An answer as an HTTP response, whole or as server-sent events."""
+
+import secrets
+import time
+from contextlib import closing
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ...control.state import MeshError
+from ..answer import Answer, Delta, Question
+from ..directory import ServedModel
+from ..links import Links
+from .dialects import Dialect
+from .http import error_body, json_response
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Reply(Response):
+    """Nothing is sent before the first token, so an error up to then has its proper status.
+
+    Ray Serve cancels the call when the client hangs up, which closes the answer.
+    """
+
+    def __init__(self, links: Links, model: ServedModel, dialect: Dialect, question: Question) -> None:
+        super().__init__()
+        self._dialect = dialect
+        self._head = {
+            "id": f"{dialect.id_prefix}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model.name,
+        }
+        self._answer = Answer(links, model, question, self._head["id"])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with closing(self._answer):
+            await self._answer.start()
+            if self._dialect.body.stream:
+                await self._stream(send)
+            else:
+                await json_response(await self._whole())(scope, receive, send)
+
+    async def _whole(self) -> dict[str, Any]:
+        choices: dict[int, Delta] = {}
+        while not self._answer.finished:
+            for delta in await self._answer.deltas():
+                choices.setdefault(delta.index, Delta(delta.index)).extend(delta)
+        wholes = [self._dialect.whole(choices[index]) for index in sorted(choices)]
+        return self._head | {"object": self._dialect.whole_object, "choices": wholes, "usage": self._usage()}
+
+    async def _stream(self, send: Send) -> None:
+        answer, dialect = self._answer, self._dialect
+        head = self._head | {"object": dialect.chunk_object}
+        counted = dialect.body.stream_options.include_usage
+        start = b"data: " + to_json(head | ({"usage": None} if counted else {}))[:-1] + b',"choices":['
+        deltas = await answer.deltas()
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        while True:
+            body = b"".join([start + to_json(chunk) + b"]}\n\n" for delta in deltas for chunk in dialect.chunks(delta)])
+            if answer.finished:
+                body += _event(head | {"choices": [], "usage": self._usage()}) if counted else b""
+                break
+            if body:
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            try:
+                deltas = await answer.deltas()
+            except MeshError as error:
+                body = _event(error_body(error))
+                break
+        await send({"type": "http.response.body", "body": body + b"data: [DONE]\n\n"})
+
+    def _usage(self) -> dict[str, Any]:
+        answer = self._answer
+        return {
+            "prompt_tokens": answer.prompt_tokens,
+            "completion_tokens": answer.completion_tokens,
+            "total_tokens": answer.prompt_tokens + answer.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
+        }
+
+
+def _event(content: dict[str, Any]) -> bytes:
+    return b"data: " + to_json(content) + b"\n\n"

@@ -1,0 +1,68 @@
+"""`embermesh serve` and `embermesh stop`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import httpx
+import typer
+
+from .client import DEFAULT_URL, AdminKey, Url, checked, connect, fail
+
+_STOP_WAIT_S = 60.0
+_SETTLE_S = 0.5  # from the port's closing until the launcher has let go of its home
+
+
+def serve(
+    models: Annotated[
+        list[str] | None, typer.Argument(help="Hub ids, folders or URLs, each alone or as NAME=SOURCE.")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="A YAML file of settings, which flags override.")] = None,
+    host: Annotated[
+        str | None, typer.Option(help="Beyond loopback, both keys are needed. [default: 127.0.0.1]")
+    ] = None,
+    port: Annotated[int | None, typer.Option(help="[default: 8000]")] = None,
+    home: Annotated[
+        Path | None,
+        typer.Option(envvar="EMBERMESH_HOME", help="Holds the registry and checkpoints. [default: ~/.embermesh]"),
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="EMBERMESH_API_KEY", help="Guards every route but /health.")
+    ] = None,
+    admin_key: Annotated[str | None, typer.Option(envvar="EMBERMESH_ADMIN_KEY", help="Guards /admin instead.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="auto (each model's own), bfloat16, float16 or float32.")] = None,
+    device: Annotated[str | None, typer.Option(help="auto, cpu or cuda.")] = None,
+    device_memory: Annotated[
+        str | None, typer.Option(help="Each worker's memory for weights and KV, as in 2GiB.")
+    ] = None,
+    dram: Annotated[str | None, typer.Option(help="Each node's memory for checkpoints, as in 8GiB.")] = None,
+    ssd: Annotated[str | None, typer.Option(help="Each node's disk space for checkpoints, as in 100GiB.")] = None,
+    workers: Annotated[int | None, typer.Option(help="[default: one per GPU, or one on a CPU]")] = None,
+) -> None:
+    """Start a mesh, and serve until stopped."""
+    from ...control.config import load_config
+    from ..launcher import LaunchError, launch
+
+    flags = {"host": host, "port": port, "home": home, "api_key": api_key, "admin_key": admin_key}
+    flags |= {"dtype": dtype, "device": device, "pools.decode.workers": workers}
+    flags |= {"tiers.device": device_memory, "tiers.dram": dram, "tiers.ssd": ssd}
+    try:
+        status = launch(load_config(config, flags, models or []))
+    except (ValueError, LaunchError) as error:
+        fail(str(error))
+    raise typer.Exit(status)
+
+
+def stop(url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+    """Stop a mesh, and wait until it has gone."""
+    with connect(url, admin_key) as client:
+        checked(client.post("/admin/stop"))
+        deadline_s = time.monotonic() + _STOP_WAIT_S
+        while time.monotonic() < deadline_s:
+            try:
+                client.get("/health", timeout=5)
+            except httpx.TransportError:
+                time.sleep(_SETTLE_S)
+                return typer.echo("Stopped.")
+            time.sleep(0.1)
+    fail(f"The mesh at {url} still answers after {_STOP_WAIT_S:.0f} s.")

@@ -1,0 +1,132 @@
+"""A request is its tokens: the gateway keeps them, so that any worker can go on where another stopped."""
+
+import asyncio
+from collections.abc import Sequence
+
+import structlog
+
+from ..actors.waiting import spawn
+from ..control.state import MeshError
+from ..engine.request import Failure, Request, Sampling, TokenEvent
+from .directory import ServedModel
+from .links import Link, Links
+
+log = structlog.get_logger()
+
+MOST_FRUITLESS_ATTEMPTS = 4  # in a row, each lost with its worker before it gave a token
+MOST_ATTEMPTS = 32
+
+
+class Choice:
+    """One sequence of tokens, across all the attempts that produce it."""
+
+    def __init__(self, generation: "Generation", index: int, prompt: Sequence[int], sampling: Sampling) -> None:
+        self.index = index
+        self.tokens = list(prompt)
+        self.prompt_len = len(prompt)
+        self.sampling = sampling
+        self.done = False
+        self.attempts = 0
+        self.fruitless = 0
+        self.running: tuple[Link, int] | None = None
+        self._generation = generation
+        self._next_position = 1 if sampling.score_prompt else len(prompt)
+
+    def request(self) -> Request:
+        """What an attempt needs to go on from here."""
+        sampling = self.sampling._replace(score_prompt=self._next_position < self.prompt_len)
+        return Request(0, self._generation.model.route.checkpoint, self.tokens, self.prompt_len, sampling)
+
+    def receive(self, event: TokenEvent) -> None:
+        if event.position != self._next_position:
+            return  # a resumed attempt scores the prompt from its start
+        self._next_position += 1
+        self.fruitless = 0
+        if event.position >= self.prompt_len and event.token >= 0:
+            self.tokens.append(event.token)
+        self.done = event.finish is not None
+        self._generation.deliver(self, event)
+
+    def fail(self, failure: Failure) -> None:
+        self._generation.fail(failure)
+
+    def lose(self) -> None:
+        self.running = None
+        self._generation.resume(self)
+
+    def stop(self) -> None:
+        """End here, and free the worker's slot and blocks."""
+        self.done = True
+        if self.running:
+            self.running[0].abort(self.running[1])
+
+
+class Generation:
+    """All choices of one request. Every token is delivered once and in order, whatever happens to workers."""
+
+    def __init__(self, links: Links, model: ServedModel, prompts: Sequence[tuple[Sequence[int], Sampling]]) -> None:
+        self.model = model
+        self.choices = [Choice(self, index, *prompt) for index, prompt in enumerate(prompts)]
+        self._links = links
+        self._events: list[tuple[Choice, TokenEvent]] = []
+        self._error: MeshError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._resuming: asyncio.Task | None = None
+
+    async def start(self) -> None:
+        """Give every choice that lacks one an attempt. They go to one worker, where they share their prefix."""
+        link = await self._links.choose(self.model)
+        choices = [choice for choice in self.choices if not choice.done and not choice.running]
+        for choice, attempt in zip(choices, link.submit([(c.request(), c) for c in choices]), strict=True):
+            choice.running = link, attempt
+            choice.attempts += 1
+            choice.fruitless += 1
+
+    async def events(self) -> list[tuple[Choice, TokenEvent]]:
+        """The tokens that have come since the last call, waiting for one if need be. Raises MeshError."""
+        while not self._events:
+            if self._error:
+                raise self._error
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        events, self._events = self._events, []
+        return events
+
+    def close(self) -> None:
+        """End all choices."""
+        if self._resuming:
+            self._resuming.cancel()
+        for choice in self.choices:
+            choice.stop()
+
+    def deliver(self, choice: Choice, event: TokenEvent) -> None:
+        self._events.append((choice, event))
+        self._wake()
+
+    def fail(self, failure: Failure) -> None:
+        if failure.retry:
+            spawn(self._links.directory.ask("refresh_model", self.model.name))
+        message = f"The source of {self.model.name!r} has changed and is being converted again. Retry soon."
+        self._end(MeshError(503, message if failure.retry else failure.message, "model_not_ready"))
+
+    def resume(self, choice: Choice) -> None:
+        if choice.fruitless >= MOST_FRUITLESS_ATTEMPTS or choice.attempts >= MOST_ATTEMPTS:
+            self._end(MeshError(500, f"{choice.attempts} workers were lost while running this request.", "worker_lost"))
+        elif not (choice.done or (self._resuming and not self._resuming.done())):
+            log.warning("resuming a request", model=self.model.name, attempt=choice.attempts + 1)
+            self._resuming = spawn(self._restart())
+
+    async def _restart(self) -> None:
+        try:
+            await self.start()
+        except MeshError as error:
+            self._end(error)
+
+    def _end(self, error: MeshError) -> None:
+        self._error = self._error or error
+        self.close()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

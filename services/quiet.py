@@ -1,0 +1,73 @@
+"""Settings that keep a Ray cluster on loopback, in one folder, on Serve's fast path, and silent."""
+
+import os
+import secrets
+import socket
+from pathlib import Path
+
+_INGRESS_PORTS = 50
+
+
+def free_port(preferred: int = 0) -> int:
+    """The preferred port if nothing listens there, or else any free one."""
+    try:
+        with socket.create_server(("127.0.0.1", preferred)) as probe:
+            return probe.getsockname()[1]
+    except OSError:
+        if not preferred:
+            raise
+        return free_port()
+
+
+def ray_token_path(home: Path) -> Path:
+    """The token that guards Ray's ports: the user's own if there is one, or else one in the mesh's home."""
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
+    if not path.exists() and not (path := home / "ray_token").exists():
+        path.touch(0o600)
+        path.write_text(secrets.token_hex(32))
+    return path
+
+
+def quiet_environment(scratch: Path, token_path: Path) -> dict[str, str]:
+    """The variables for Ray's own processes, which must be set before Ray is imported.
+
+    Ray's dashboard queries cloud metadata addresses, even with usage reports off, unless it finds a bootstrap file
+    in its home. So Ray gets `scratch` as its home, and actors get the real one back through their runtime_env.
+    """
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    first_port = 20_000 + secrets.randbelow(100) * 2 * _INGRESS_PORTS
+    return {
+        "HOME": str(scratch),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is loopback
+        "RAY_AUTH_MODE": "token",  # two of Serve's sockets bind every interface
+        "RAY_AUTH_TOKEN_PATH": str(token_path),
+        "RAY_DEDUP_LOGS": "0",
+        "RAY_COLOR_PREFIX": "0",
+        "RAY_worker_niceness": "0",  # or any other program would take the cores from the engine
+        "RAY_SERVE_LOG_TO_STDERR": "0",
+        "PYTHONWARNINGS": "ignore::DeprecationWarning",
+        "RAY_memory_monitor_refresh_ms": "0",  # it counts shared weights once per process, and kills workers for it
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+        "RAY_SERVE_ENABLE_HA_PROXY": "1",
+        "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",  # or a reload would cut streams after two minutes
+        "RAY_SERVE_HAPROXY_NBTHREAD": str(min(max((os.cpu_count() or 1) // 4, 1), 4)),
+        "RAY_SERVE_HAPROXY_LOG_TARGET": str(scratch / "syslog"),
+        "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+        "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
+        "RAY_SERVE_HAPROXY_STATS_PORT": str(free_port()),
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(scratch / "haproxy.cfg"),
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": str(scratch / "admin.sock"),
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(scratch / "exporter.sock"),
+        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(scratch / "metrics.sock"),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(scratch),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(scratch / "server-state"),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(first_port),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first_port + _INGRESS_PORTS),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_GRPC_PORT": str(first_port + _INGRESS_PORTS),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_GRPC_PORT": str(first_port + 2 * _INGRESS_PORTS),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+    }

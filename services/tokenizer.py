@@ -1,0 +1,87 @@
+"""A model's text: its tokenizer, chat template and end tokens."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakValueDictionary
+
+from tokenizers import Encoding, Tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from ..control.state import MeshError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+# Byte-level BPE spells printable bytes as themselves, and the others as the characters from 256 on.
+_SPELLED_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
+
+
+class Vocabulary:
+    """A tokenizer, and the bytes that each token stands for."""
+
+    def __init__(self, definition: bytes) -> None:
+        self._tokenizer = Tokenizer.from_buffer(definition)
+        decoder = str(self._tokenizer.decoder)
+        self._byte_level, self._byte_fallback = "ByteLevel" in decoder, "ByteFallback" in decoder
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()), default=1)
+        self._pieces = {
+            token: entry.content.encode() for token, entry in added.items() if entry.special or self._byte_level
+        }
+        self._anchor = self._tokenizer.encode("a", add_special_tokens=False).ids
+
+    def encode(self, texts: list[str], add_special_tokens: bool) -> list[Encoding]:
+        """Tokenize, without holding the interpreter."""
+        return self._tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)
+
+    def piece(self, token: int) -> bytes:
+        """The bytes of a token in mid-text. A model may have more tokens than its tokenizer: those have none."""
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._spell(token)
+        return piece
+
+    def first_piece(self, token: int) -> bytes:
+        """The bytes of a token that opens a text, where SentencePiece drops a space."""
+        piece = self.piece(token)
+        return piece[1:] if piece[:1] == b" " and self._tokenizer.decode([token]).encode() == piece[1:] else piece
+
+    def _spell(self, token: int) -> bytes:
+        name = self._tokenizer.id_to_token(token) or ""
+        if self._byte_level and all(character in _SPELLED_BYTES for character in name):
+            return bytes(_SPELLED_BYTES[character] for character in name)
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(byte[1])
+        return self._tokenizer.decode([*self._anchor, token])[len(self._tokenizer.decode(self._anchor)) :].encode()
+
+
+_shared: WeakValueDictionary[bytes, Vocabulary] = WeakValueDictionary()  # fine-tunes of one model share a tokenizer
+
+
+class ModelText:
+    """Built from a checkpoint's files."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        digest, settings = hashlib.sha256(files["tokenizer.json"]).digest(), json.loads(files["text.json"])
+        self.vocabulary = _shared[digest] = _shared.get(digest) or Vocabulary(files["tokenizer.json"])
+        self.end_tokens: list[int] = settings["end_tokens"]
+        self._template: str | None = settings["chat_template"]
+        self._special_tokens: dict[str, str] = settings["special_tokens"]
+
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        """The prompt for the assistant's next turn, from the model's template, run in Jinja's sandbox."""
+        if self._template is None:
+            raise MeshError(400, "This model has no chat template. Use /v1/completions.", param="model")
+        try:
+            given = {**self._special_tokens, **variables}
+            return render_jinja_template([messages], chat_template=self._template, add_generation_prompt=True, **given)[
+                0
+            ][0]
+        except Exception as error:  # a template can raise anything
+            raise MeshError(
+                400, f"The model's chat template refused these messages: {error}", param="messages"
+            ) from None

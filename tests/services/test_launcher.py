@@ -1,0 +1,69 @@
+"""Starting, stopping and starting again. The shared mesh runs beside these all along."""
+
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.mesh import COMMAND, Mesh, wait_for
+from tests import tiny
+
+
+def leftovers():
+    return {*Path("/dev/shm").iterdir(), *Path("/tmp").glob("embermesh-*"), *Path("/tmp").glob("ray*")}
+
+
+def end(mesh, how):
+    """End a mesh, and wait until none of its processes runs."""
+    processes = mesh.processes()
+    if how == "stop":
+        subprocess.run([*COMMAND, "stop", "--url", mesh.url], check=True)
+    elif how == "child":
+        processes[1].kill()
+    else:
+        mesh.process.send_signal(how)
+    status = mesh.process.wait(30)
+    wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes), 15)
+    return status
+
+
+def test_models_survive_restarts_and_nothing_else_does(mesh, tmp_path):
+    before, folder = leftovers(), tiny.save(tiny.build("gpt2"), tmp_path / "m")
+    body = {"model": "kept", "prompt": "hello", "seed": 1}
+    with Mesh(tmp_path) as first:
+        first.add("kept", folder)
+        expected = first.http.post("/v1/completions", json=body).json()["choices"]
+        wait_for(lambda: "Ray dashboard: http://127.0.0.1:" in first.log.read_text())
+        assert first.url in first.log.read_text()
+        peers = {c.raddr.ip for p in first.processes() for c in p.net_connections() if c.raddr and c.type == 1}
+        assert peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        assert end(first, signal.SIGKILL) == -signal.SIGKILL
+    assert leftovers() == before
+    shutil.rmtree(folder)
+    for how in (signal.SIGINT, "stop"):
+        with Mesh(tmp_path) as again:
+            assert again.http.post("/v1/completions", json=body).json()["choices"] == expected
+            assert end(again, how) == 0
+        assert leftovers() == before
+    assert mesh.healthy()
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, "child"])
+def test_a_mesh_that_is_still_loading_leaves_nothing(tmp_path, tiny_folder, how):
+    before, starting = leftovers(), Mesh(tmp_path, tiny_folder)
+    try:
+        wait_for(lambda: any((starting.home / "checkpoints").glob("*")))
+        end(starting, how)
+    finally:
+        starting.close()
+    assert leftovers() == before
+
+
+def test_a_mesh_that_cannot_work_exits_with_the_reason(tmp_path):
+    failing = Mesh(tmp_path, "--device", "cpu", "--device-memory", "1MiB", env=os.environ | {"COLUMNS": "200"})
+    assert failing.process.wait(120) == 1
+    assert "Raise --device-memory" in failing.log.read_text()
