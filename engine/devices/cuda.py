@@ -21,6 +21,7 @@ from .cuda_driver import Context
 from .cuda_graphs import Recorder
 from .cuda_link import STAGING_PAGES, Link, Wait, deliver
 from .cuda_memory import PAGE_BYTES, Memory
+from .cuda_transfers import Transfers
 from .interface import Weights, Work
 
 _MOST_WORKSPACE_BYTES = 2 << 30
@@ -60,7 +61,7 @@ class CudaDevice:
         self._stream = torch.cuda.default_stream(index)
         self._kernels = TritonKernels()
         self._recorder = Recorder(self.context, self._stream, sink)
-        _stock_pinned_buffers()
+        self._transfers = Transfers()
         _stock_blas_handles(self.context)
         self._stream.synchronize()
 
@@ -91,21 +92,11 @@ class CudaDevice:
 
     def upload(self, array: np.ndarray, out: Tensor) -> None:
         self.context.enter()
-        host = _pinned(len(array))
-        host.numpy()[:] = array
-        out[: len(array)].copy_(host, non_blocking=True)
+        self._transfers.upload(array, out)
 
     def download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
         self.context.enter()
-        host = _pinned(len(tensor)).copy_(tensor, non_blocking=True)
-        done = torch.cuda.Event(blocking=True)
-        done.record(self._stream)
-
-        def result() -> np.ndarray:
-            done.synchronize()
-            return host.numpy().copy()
-
-        return result
+        return self._transfers.download(tensor)
 
     def move(self, copies: Sequence[tuple[int, int, int]]) -> None:
         self.context.enter()
@@ -154,17 +145,6 @@ class CudaWeights:
     def close(self) -> None:
         self._device.context.enter()
         self._device.memory.free(self.range)
-
-
-def _pinned(count: int) -> Tensor:
-    """From torch's cache of pinned memory, which reuses a buffer only after the copies queued on it have ended."""
-    return torch.empty(count, dtype=torch.int32, pin_memory=True)
-
-
-def _stock_pinned_buffers() -> None:
-    """Fill that cache, which has a bin for each power of two, because pinning on demand takes milliseconds."""
-    held = [_pinned(1 << bits) for bits in range(21) for _ in range(8 if bits < 17 else 3)]
-    held.clear()
 
 
 def _stock_blas_handles(context: Context) -> None:

@@ -151,7 +151,7 @@ def test_a_graph_outlives_the_rehearsals_and_graphs_of_other_models(mesh, models
 def test_each_download_sees_the_upload_before_it(mesh):
     device = mesh.device
     buffer = device.workspace.view(torch.int32)
-    arrays = [np.arange(size, dtype=np.int32) + size for size in (1000, 1000 + 1, 0, 3, 300_000)]
+    arrays = [np.arange(size, dtype=np.int32) + size for size in (1000, 1001, 0, 3, 300_000)]
     results = []
     for array in arrays:
         device.upload(array, buffer)

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from embermesh.engine.kernels.gpu.kernels import TritonKernels
 from embermesh.engine.kernels.gpu.tiling import H100
 from embermesh.engine.kernels.gpu.unpack import unpack
+from embermesh.engine.kernels.gpu.words import copy_words
 from embermesh.engine.kernels.interface import Draws, Edits, LayerCache, Norm, Rows
 from embermesh.loader.codec import Sections
 
@@ -82,6 +83,7 @@ def variants(model, rows=3, decodes=1, tiles=1, layer=0, k=0, filtered=False, lo
     kernels.sample(logits, Draws(floats, floats, floats, ints, ints, ints, ints, ints, filtered), scratch, ints, ints)
     kernels.score(logits, ints, floats, tensor(torch.int32, rows, k), tensor(torch.float32, rows, k))
     unpack(pool, Sections(rows, k, 1024, 2048, 4096, 8192, 12288), pool, record)
+    copy_words(ints, ints, record)
     return list(found)
 
 
