@@ -4,7 +4,6 @@ Steps run on the default stream, which is current on every thread, so torch call
 them. Loads and rehearsals use streams that never wait for it.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -62,7 +61,9 @@ class CudaDevice:
         self._kernels = TritonKernels()
         self._recorder = Recorder(self.context, self._stream, sink)
         self._transfers = Transfers()
-        _stock_blas_handles(self.context)
+        # torch passes a thread's cuBLAS handle on when the thread ends. This one spares the first step making its own.
+        with ThreadPoolExecutor(1, initializer=self.context.enter) as thread:
+            thread.submit(torch.cuda.current_blas_handle).result()
         self._stream.synchronize()
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -83,7 +84,6 @@ class CudaDevice:
             return self._recorder.record(work, graphs)
 
     def capture(self, work: Work) -> Callable[[], None]:
-        self.context.enter()
         return self._recorder.record(None, [work])[0]
 
     def run(self, work: Work) -> None:
@@ -107,7 +107,7 @@ class CudaDevice:
     def close(self) -> None:
         """Finish queued work, and give back the pages and the pinned pool. No load or rehearsal is running."""
         self.move(())
-        self._recorder.sweep()
+        self._recorder.close()
         self.link.close()
         self.memory.close()
 
@@ -145,21 +145,3 @@ class CudaWeights:
     def close(self) -> None:
         self._device.context.enter()
         self._device.memory.free(self.range)
-
-
-def _stock_blas_handles(context: Context) -> None:
-    """Spare the first request the making of a cuBLAS handle, for the engine's thread.
-
-    torch gives each thread its own, and passes on those of threads that ended. The rehearsing thread takes one too.
-    """
-    together = threading.Barrier(2)
-
-    def make(_: int) -> None:
-        try:
-            context.enter()
-            torch.cuda.current_blas_handle()
-        finally:
-            together.wait()
-
-    with ThreadPoolExecutor(together.parties) as threads:
-        list(threads.map(make, range(together.parties)))

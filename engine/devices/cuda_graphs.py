@@ -4,9 +4,9 @@ Graphs are captured through the driver. A `torch.cuda.CUDAGraph` frees its strea
 destroyed, although every other graph from that stream still points at it.
 """
 
-import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
 
@@ -46,7 +46,7 @@ class Rehearsal(TritonKernels):
 
 
 class Recorder:
-    """Makes graphs that run on `stream`. Any thread may call it, with the context current."""
+    """Makes graphs that run on `stream`. Any thread may call it."""
 
     def __init__(self, context: Context, stream: torch.cuda.Stream, sink: Tensor) -> None:
         self._context = context
@@ -58,28 +58,35 @@ class Recorder:
         self._rehearsing = torch.cuda.Stream(context.device)
         self._capturing = torch.cuda.Stream(context.device)
         self._workspaces = torch.cuda.MemPool()
-        self._lock = threading.RLock()
         self._retired: SimpleQueue[Any] = SimpleQueue()
+        # Each thread that multiplies gets a cuBLAS handle, with workspaces of its own. So one thread does it all.
+        self._thread = ThreadPoolExecutor(1, "recorder", context.enter)
+        self.record(None, ())
 
     def record(self, work: Work | None, graphs: Sequence[Work]) -> list[Callable[[], None]]:
         """Load the code of `work`, and capture `graphs`. Their weights must be mapped, to anything."""
-        with self._lock:
-            self.sweep()
-            try:
-                with torch.cuda.stream(self._rehearsing):
-                    for each in (work, *graphs) if work else graphs:
-                        each(self._rehearsal)
-                with torch.cuda.stream(self._capturing), torch.cuda.use_mem_pool(self._workspaces, self._context.index):
-                    torch.cuda.current_blas_handle()  # sets up this thread's handle and workspace ahead of capture
-                    return [self._capture(graph) for graph in graphs]
-            finally:
-                self._rehearsing.synchronize()
+        return self._thread.submit(self._record, work, graphs).result()
 
-    def sweep(self) -> None:
-        """Free the graphs that nobody holds any more."""
-        with self._lock:
-            while not self._retired.empty():
-                call(cu.cuGraphExecDestroy, self._retired.get())
+    def close(self) -> None:
+        """Free the graphs that nobody holds any more, and record no others."""
+        self._thread.submit(self._sweep).result()
+        self._thread.shutdown()
+
+    def _record(self, work: Work | None, graphs: Sequence[Work]) -> list[Callable[[], None]]:
+        self._sweep()
+        try:
+            with torch.cuda.stream(self._rehearsing):
+                for each in (work, *graphs) if work else graphs:
+                    each(self._rehearsal)
+            with torch.cuda.stream(self._capturing), torch.cuda.use_mem_pool(self._workspaces, self._context.index):
+                torch.cuda.current_blas_handle()  # sets up the handle and its workspace ahead of capture
+                return [self._capture(graph) for graph in graphs]
+        finally:
+            self._rehearsing.synchronize()
+
+    def _sweep(self) -> None:
+        while not self._retired.empty():
+            call(cu.cuGraphExecDestroy, self._retired.get())
 
     def _capture(self, work: Work) -> Callable[[], None]:
         stream = self._capturing.cuda_stream
@@ -99,7 +106,7 @@ class Recorder:
             self._context.enter()
             call(cu.cuGraphLaunch, executable, self._stream.cuda_stream)
 
-        # The collector may run in mid-capture, where destroying a graph is an error. So that waits for `sweep`.
+        # The collector may run in mid-capture, where destroying a graph is an error. So that waits for `_sweep`.
         weakref.finalize(replay, self._retired.put, executable)
         call(cu.cuGraphUpload, executable, self._rehearsing.cuda_stream)
         return replay
