@@ -115,8 +115,11 @@ class DecodePool:
         with suppress(RayError):
             try:
                 while True:
-                    limit_s = _HEARTBEAT_S + self._config.pools.decode.hang_timeout_s
-                    await asyncio.wait_for(worker.heartbeat.remote(_HEARTBEAT_S), limit_s)
+                    beat = asyncio.ensure_future(worker.heartbeat.remote(_HEARTBEAT_S))
+                    await asyncio.wait([beat], timeout=self._config.pools.decode.hang_timeout_s)
+                    await asyncio.wait_for(
+                        beat, _HEARTBEAT_S
+                    )  # a second chance, if it was this process that stood still
             except TimeoutError:
                 return True
         return False

@@ -42,7 +42,8 @@ class Registry:
 
     def __init__(self, store: Store, fleet: Fleet, changes: Changes, dtype: DTypeSetting) -> None:
         self.started = False
-        self._store, self._fleet, self._changes, self._dtype = store, fleet, changes, dtype
+        self._store, self._fleet, self._changes = store, fleet, changes
+        self._dtype: DTypeSetting = dtype
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.models = {
             name: Model(ModelSpec(**record["spec"]), record["created"], record)

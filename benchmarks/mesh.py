@@ -4,7 +4,8 @@ import secrets
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -50,6 +51,18 @@ class Server:
         """It and all its descendants."""
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
+
+    @contextmanager
+    def frozen(self) -> Generator[None]:
+        """Keep all its processes off the cores for a few seconds."""
+        processes = self.processes()
+        try:
+            for process in processes:
+                process.suspend()
+            yield
+        finally:
+            for process in processes:
+                process.resume()
 
     def close(self) -> None:
         """End it."""

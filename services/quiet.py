@@ -42,21 +42,31 @@ def quiet_environment(scratch: Path, token_path: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is loopback
         "RAY_AUTH_MODE": "token",  # two of Serve's sockets bind every interface
         "RAY_AUTH_TOKEN_PATH": str(token_path),
-        "RAY_DEDUP_LOGS": "0",
+        "RAY_DEDUP_LOGS_ALLOW_REGEX": "^timestamp=",
+        "RAY_DEDUP_LOGS_SKIP_REGEX": r"^(INFO |  • |$)|actor_id\b|RayDeprecationWarning",  # Serve's greetings
         "RAY_COLOR_PREFIX": "0",
         "RAY_worker_niceness": "0",  # or any other program would take the cores from the engine
-        "RAY_SERVE_LOG_TO_STDERR": "0",
-        "PYTHONWARNINGS": "ignore::DeprecationWarning",
         "RAY_memory_monitor_refresh_ms": "0",  # it counts shared weights once per process, and kills workers for it
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+        # Whenever one of Ray's timers wakes a process, it takes a core from a step on a CPU.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_event_stats": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        "RAY_raylet_report_resources_period_milliseconds": "1000",
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",  # or a reload would cut streams after two minutes
+        "RAY_SERVE_PORT_QUARANTINE_S": "60",  # which would otherwise be as long
         "RAY_SERVE_HAPROXY_NBTHREAD": str(min(max((os.cpu_count() or 1) // 4, 1), 4)),
         "RAY_SERVE_HAPROXY_LOG_TARGET": str(scratch / "syslog"),
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
         "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
         "RAY_SERVE_HAPROXY_STATS_PORT": str(free_port()),
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_port()),  # or HAProxy could send requests to another mesh
+        "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": str(free_port()),
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(scratch / "haproxy.cfg"),
         "RAY_SERVE_HAPROXY_SOCKET_PATH": str(scratch / "admin.sock"),
         "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(scratch / "exporter.sock"),

@@ -90,6 +90,9 @@ class CpuDevice:
         for source, destination, size in copies:
             pool[destination : destination + size] = pool[source : source + size]
 
+    def close(self) -> None:
+        self.move(())
+
     def _record(self, work: Work) -> Program:
         tape = Tape()
         work(CpuKernels(tape, self._executor.threads))

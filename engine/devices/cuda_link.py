@@ -31,6 +31,7 @@ class Link:
 
     def __init__(self, context: Context, loader: LoaderClient) -> None:
         self._context = context
+        loader.populate()
         self._host = map_pool(loader.pool_fd, loader.pool_bytes)
         self._address = self._host.ctypes.data
         call(cu.cuMemHostRegister, self._address, loader.pool_bytes, 0)

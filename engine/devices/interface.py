@@ -22,7 +22,8 @@ class Weights(Protocol):
         """Bring in the pages from `first` on, in order, paying with `pool_pages`.
 
         Blocks, on a loading thread, while the engine keeps stepping. The engine has drained its queue since
-        those pool pages were last used. Calls `arrived(n)` whenever the first n pages are ready for kernels.
+        those pool pages were last used, and exactly `first` pages are mapped. Calls `arrived(n)`, from any
+        thread, whenever the first n pages are ready for kernels.
         If it raises, the engine calls `drop` for the pages that it did not report.
         """
         ...
@@ -85,4 +86,8 @@ class Device(Protocol):
 
     def move(self, copies: Sequence[tuple[int, int, int]]) -> None:
         """Finish all queued work, then copy (source, destination, size) byte ranges of the pool, in order, and wait."""
+        ...
+
+    def close(self) -> None:
+        """Finish queued work, and give back what outlives this object otherwise. No load is running."""
         ...

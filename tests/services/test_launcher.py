@@ -1,6 +1,5 @@
 """Starting, stopping and starting again. The shared mesh runs beside these all along."""
 
-import os
 import shutil
 import signal
 import subprocess
@@ -64,6 +63,9 @@ def test_a_mesh_that_is_still_loading_leaves_nothing(tmp_path, tiny_folder, how)
 
 
 def test_a_mesh_that_cannot_work_exits_with_the_reason(tmp_path):
-    failing = Mesh(tmp_path, "--device", "cpu", "--device-memory", "1MiB", env=os.environ | {"COLUMNS": "200"})
-    assert failing.process.wait(120) == 1
+    failing = Mesh(tmp_path, "--device", "cpu", "--device-memory", "1MiB")
+    try:
+        assert failing.process.wait(120) == 1
+    finally:
+        failing.close()
     assert "Raise --device-memory" in failing.log.read_text()

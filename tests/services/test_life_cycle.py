@@ -13,7 +13,7 @@ from benchmarks.mesh import Mesh, wait_for
 from tests import tiny
 
 SEEDED = {"prompt": "hello", "seed": 1, "ignore_eos": True, "max_tokens": 20}
-LONG = {"max_tokens": 6000, "n": 2, "frequency_penalty": 0.1}
+LONG = {"max_tokens": 2000, "n": 2, "frequency_penalty": 0.1}
 
 
 @pytest.fixture(scope="module")

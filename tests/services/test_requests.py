@@ -110,9 +110,9 @@ def test_hanging_up_frees_running_and_queued_sequences(mesh, stream):
         return worker["running"], worker["waiting"], worker["kv_blocks_held"]
 
     body = json.dumps(ENDLESS | {"stream": stream, "prompt": ["a", "b", "c"], "n": 100})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer api-secret\r\nContent-Length: {len(body)}"
+    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer api-secret"
     with socket.create_connection(("127.0.0.1", httpx.URL(mesh.url).port)) as connection:
-        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         wait_for(lambda: all(counts()))
     wait_for(lambda: counts() == (0, 0, 0), 10)
 

@@ -13,6 +13,7 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core import config as numba_config
 from numba.extending import intrinsic
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
@@ -39,7 +40,7 @@ def cached(decorator: Callable[..., Any], signature: Any, **options: Any) -> Cal
     """Compile now, or load the machine code that an earlier start left."""
 
     def compile_function(function: Callable[..., Any]) -> Any:
-        config: Any = numba.config
+        config: Any = numba_config
         usual, config.CACHE_DIR = config.CACHE_DIR, config.CACHE_DIR or str(_CACHE)
         try:
             return decorator(signature, cache=True, error_model="numpy", **options)(function)
@@ -115,8 +116,7 @@ def prefetch(builder: Any, address: Any) -> None:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
 
 
-@intrinsic
-def call(typing: Any, address: Any, arguments: Any) -> Any:
+def _call_address(typing: Any, address: Any, arguments: Any) -> Any:
     """Call the native function at `address` with a tuple of integers and addresses."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -128,6 +128,9 @@ def call(typing: Any, address: Any, arguments: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(types.int64, arguments), generate
+
+
+call: Any = intrinsic(_call_address)
 
 
 @helper

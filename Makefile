@@ -1,0 +1,28 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
+
+.PHONY: serve test
+
+# Pass flags as in: make serve ARGS="--port 8001"
+serve: .venv/installed-serve$(GPU)
+	exec $(BIN)/embermesh serve $(MODEL) $(ARGS)
+
+test: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+	$(BIN)/pytest $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Embermesh needs Python 3.11 or later. Name one with PYTHON=.")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed-serve$(GPU): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.$(if $(GPU),[cuda])'
+	touch $@
+
+.venv/installed-test: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[test]'
+	touch $@
