@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
 .PHONY: serve test
@@ -10,6 +11,7 @@ serve: .venv/installed-serve$(GPU)
 	exec $(BIN)/embermesh serve $(MODEL) $(ARGS)
 
 test: .venv/installed-test
+	@command -v redis-server >/dev/null || { $(SUDO) apt-get update && $(SUDO) apt-get install -y redis-server; }
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright

@@ -1,85 +1,157 @@
-"""The actor that keeps the registry, places cold requests and tells gateways where models are."""
+"""The actor that keeps the registry, places cold requests, scales models and tells gateways where they are."""
 
 import asyncio
+import os
+import time
+from collections import deque
+from contextlib import suppress
 from typing import Any, Literal
 
 import ray
+from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError
 
+from ..control.allocator import Allocator
 from ..control.config import MeshConfig, ModelSpec
-from ..control.placement import place
-from ..control.state import MeshError, ModelRoute, Routes, unknown_model
-from ..control.store import SqliteStore
+from ..control.demand import Demand
+from ..control.reconcile import installs
+from ..control.state import NO_ROUTES, MeshError, Routes, unknown_model
+from .actions import Performer
 from .fleet import Fleet
+from .journal import Journal, open_store
 from .logs import configure_logs
-from .pool import POOL_NAME, cause_of
-from .registry import Registry
+from .pool import POOL_NAME
+from .registry import REGISTRATIONS, Registry
+from .routing import build_routes
 from .status import mesh_status
+from .supervision import cause_of
 from .waiting import Changes, spawn
+
+DRAINS = "drains"
+
+_LEASE_PATIENCE_S = 5.0  # how long a call waits for a new controller to get its lease
+_TICK_S = 1.0  # demand fades and moves expire without any event
+_MIGRATIONS_KEPT = 64
+
+Serial = tuple[int, int]  # the controller's epoch, and a count of its tables
 
 
 class Controller:
-    """An async actor that wakes on events. Warm requests never reach it."""
+    """An async actor that wakes on events. Warm requests never reach it, and it keeps nothing that it cannot regain."""
 
-    async def __init__(self, config: MeshConfig) -> None:
+    async def __init__(self, config: MeshConfig, holder: str) -> None:
         configure_logs()
+        self._config = config
+        self._pool: Any = await asyncio.to_thread(ray.get_actor, POOL_NAME)
+        self._journal = Journal(open_store(config), holder, self._pool)
         self._changes, self._route_changes = Changes(), Changes()
-        self._fleet = Fleet(await asyncio.to_thread(ray.get_actor, POOL_NAME), self._changes)
-        self._registry = Registry(SqliteStore(config.home / "state.db"), self._fleet, self._changes, config.dtype)
-        self._routes = Routes(False, {}, {}, {})
-        self._stopping = asyncio.Event()
-        spawn(self._registry.start(config.models))
-        spawn(self._reconcile())
+        self._routes, self._serial = NO_ROUTES, (0, 0)
+        self._migrations = deque[dict[str, Any]](maxlen=_MIGRATIONS_KEPT)
+        self._requested_workers = 0
+        self._in_office, self._stopping = asyncio.Event(), asyncio.Event()
+        spawn(self._run())
 
-    async def routes(self, version: int | None) -> tuple[int, Routes]:
-        """The routing table, once it differs from `version`."""
+    async def routes(self, known: Serial | None) -> tuple[Serial, Routes]:
+        """The routing table, once it is another than `known`."""
+        await self._in_office.wait()
         self._publish()
-        return await self._route_changes.after(version), self._routes
+        await self._route_changes.until(lambda: self._serial != known)
+        return self._serial, self._routes
 
     async def files(self, checkpoint: str) -> dict[str, bytes]:
         """A checkpoint's tokenizer and template."""
-        return await next(iter(self._fleet.members.loaders.values())).files.remote(checkpoint)
+        await self._ready()
+        for loader in list(self._fleet.members.loaders.values()):
+            with suppress(RayError):
+                return await loader.actor.files.remote(checkpoint)
+        raise MeshError(503, "No node can give the model's tokenizer now.")
 
-    async def place(self, checkpoint: str) -> str | None:
-        """The worker for a request whose model is warm nowhere."""
-        if worker := place(checkpoint, self._fleet.workers.values()):
-            state = self._fleet.workers[worker]  # until it reports, others follow this request and see its load
-            own = state.replicas[checkpoint]
-            state.replicas = {**state.replicas, checkpoint: own._replace(loading=True, waiting=own.waiting + 1)}
-        return worker
+    async def place(self, checkpoint: str, tokens: int, avoid: list[str]) -> tuple[int, str] | None:
+        """A decision's number and the worker, for a request whose model has no replica that the gateway can use."""
+        await self._ready()
+        known = checkpoint in self._fleet.index.models
+        if placed := known and self._allocator.place(checkpoint, tokens, avoid, time.monotonic()):
+            self._publish()
+            return placed[0], placed[1].worker
+        return None
+
+    async def took(self, decision: int, seconds: float) -> None:
+        """How long a placed request really waited."""
+        await self._ready()
+        self._allocator.took(decision, seconds)
+
+    async def migrated(self, outcome: dict[str, Any]) -> None:
+        """How a sequence's migration went."""
+        self._migrations.append({"at": time.time()} | outcome)
 
     async def add_model(self, spec: ModelSpec) -> None:
         """Register a model, or register it anew. Returns when it can be served."""
+        await self._ready()
         await self._registry.add(spec)
 
     async def refresh_model(self, name: str) -> None:
         """Start converting a model whose source has changed."""
+        await self._ready()
         if (model := self._registry.models.get(name)) and not model.preparing:
             model.preparing = True
             spawn(self._registry.add(model.spec, keep_failure=True))
 
     async def remove_model(self, name: str) -> None:
         """Unregister a model."""
+        await self._ready()
         await self._registry.remove(name)
 
     async def evict(self, name: str, to: Literal["dram", "ssd", "remote"]) -> None:
-        """Free the tiers above `to`, once the model's running requests have finished."""
+        """Free the tiers above `to`, once the model's running requests have finished. No forecast brings it back."""
+        await self._ready()
         if not (model := self._registry.models.get(name)):
             raise unknown_model(name)
         if not model.checkpoint:
             raise MeshError(409, f"The model {name!r} has no checkpoint yet. See `embermesh status`.")
         checkpoint, fleet = model.checkpoint.id, self._fleet
+        state, members = fleet.index.models[checkpoint], fleet.members
         try:
-            await asyncio.gather(*(fleet.handle(worker).evict.remote(checkpoint, False) for worker in fleet.workers))
-            for loader in fleet.members.loaders.values():
-                await (loader.preload.remote(checkpoint) if to == "dram" else loader.evict.remote(checkpoint, to))
-        except RayError as error:
-            raise MeshError(503, f"Cannot evict {name!r}: {cause_of(error)}") from None
-        await asyncio.gather(*map(fleet.refresh, fleet.workers))
+            await self._performer.halt(checkpoint)
+            await asyncio.gather(
+                *(m.actor.evict.remote(fleet.epoch, checkpoint, False) for m in members.workers.values())
+            )
+            nodes = [node for node in members.loaders if checkpoint in fleet.reports[node]["checkpoints"]]
+            if to == "dram":
+                nodes = [*state.in_dram, *state.on_ssd, *nodes][:1]
+            how = "preload" if to == "dram" else to
+            await asyncio.gather(
+                *(members.loaders[node].actor.move.remote(fleet.epoch, checkpoint, how) for node in nodes)
+            )
+            await asyncio.gather(*map(fleet.refresh, members.workers | members.loaders))
+            state.demand = Demand()
+        except (RayError, KeyError) as error:
+            raise MeshError(503, f"Cannot evict {name!r}, as a worker or loader is away: {cause_of(error)}") from None
+        finally:
+            self._performer.halted.remove(checkpoint)
+
+    async def drain(self, worker: str, draining: bool) -> None:
+        """Give a worker no more requests, and return when all of its own have moved or ended. Or undo that."""
+        await self._ready()
+        fleet = self._fleet
+        if worker not in fleet.members.workers and (draining or worker not in fleet.index.draining):
+            raise MeshError(404, f"There is no worker {worker[:100]!r}. See `embermesh status`.", param="worker")
+        if draining and fleet.members.workers.keys() <= fleet.index.draining | {worker}:
+            raise MeshError(409, f"{worker} is the last worker, so its requests have nowhere to go.", param="worker")
+        await self._journal.write({f"{DRAINS}/{worker}": draining or None})
+        fleet.index.draining = set(self._journal.read(DRAINS))
+        self._publish()
+        await fleet.refresh(worker)
+        workers = fleet.index.workers
+        await self._changes.until(
+            lambda: worker not in fleet.index.draining & workers.keys() or not workers[worker].requests
+        )
 
     async def status(self) -> dict[str, Any]:
         """The body of /admin/status."""
-        return await mesh_status(self._fleet, self._registry)
+        await self._ready()
+        controller = {"pid": os.getpid(), "epoch": self._journal.epoch, "store_error": self._journal.error}
+        status = await mesh_status(self._fleet, self._registry, self._allocator)
+        return {"controller": controller, **status, "migrations": list(self._migrations)}
 
     async def stop(self) -> None:
         """Ask the launcher to end the mesh."""
@@ -89,34 +161,56 @@ class Controller:
         """Return when `stop` has been called."""
         await self._stopping.wait()
 
-    async def _reconcile(self) -> None:
+    async def whereabouts(self) -> tuple[int, str]:
+        """The process id and Ray's id for its node."""
+        return os.getpid(), ray.get_runtime_context().get_node_id()
+
+    async def heartbeat(self, after_s: float) -> float:
+        """Answer after a while, if the process is still running."""
+        return await asyncio.sleep(after_s, 0.0)
+
+    async def _ready(self) -> None:
+        try:
+            async with asyncio.timeout(_LEASE_PATIENCE_S):
+                await self._in_office.wait()
+        except TimeoutError:
+            raise MeshError(503, f"The controller is not ready. {self._journal.error or ''}".strip()) from None
+
+    async def _run(self) -> None:
+        journal = self._journal
+        await journal.open()
+        fleet = self._fleet = Fleet(self._pool, *await self._pool.members.remote(None), journal.epoch, self._changes)
+        self._performer, self._allocator = Performer(fleet, self._changes), Allocator(fleet.index)
+        self._registry = Registry(journal, fleet, self._performer, self._changes, self._config.dtype)
+        if adopting := journal.adopting:
+            await self._registry.adopt()
+        else:  # worker ids start again, so those of an earlier mesh mean nothing
+            await journal.write({f"{DRAINS}/{worker}": None for worker in journal.read(DRAINS)}, must_store=False)
+            configured = {f"{REGISTRATIONS}/{spec.name}": spec.model_dump() for spec in self._config.models}
+            await journal.write(configured, must_store=False)
+        fleet.index.draining = set(journal.read(DRAINS))
+        spawn(self._registry.start(await_all=not adopting))
+        self._in_office.set()
         version = None
         while True:
-            version = await self._changes.after(version)
-            self._fleet.converge(self._registry.desired)
+            version = await self._changes.after(version, _TICK_S)
+            self._performer.perform(installs(fleet.index) + self._allocator.reconcile(time.monotonic()))
+            self._performer.keep()
             self._publish()
+            self._ask_for_workers()
 
     def _publish(self) -> None:
-        workers, models, unavailable = self._fleet.workers, {}, {}
-        for name, model in self._registry.models.items():
-            if not (checkpoint := model.checkpoint):
-                unavailable[name] = (
-                    "It is still being prepared." if model.preparing else model.error or "It is starting."
-                )
-                continue
-            replicas = {w.id: replica for w in workers.values() if (replica := w.replicas.get(checkpoint.id))}
-            before = self._routes.models.get(name)
-            architecture = checkpoint.meta["architecture"]
-            context = min(
-                (r.context for r in replicas.values()),
-                default=before.context if before else architecture["max_context"],
-            )
-            warm = tuple(worker for worker, replica in replicas.items() if replica.loading or replica.resident == 1)
-            models[name] = ModelRoute(
-                checkpoint.id, model.created, context, architecture["vocab_size"], tuple(replicas), warm
-            )
-        started = self._routes.started or (self._registry.started and not self._fleet.members.starting)
-        routes = Routes(started, {worker.id: worker.address for worker in workers.values()}, models, unavailable)
-        if routes != self._routes:
-            self._routes = routes
+        routes = build_routes(self._fleet, self._registry, self._routes)
+        if routes != self._routes or not self._serial[0]:
+            self._routes, self._serial = routes, (self._journal.epoch, self._serial[1] + 1)
             self._route_changes.note()
+
+    def _ask_for_workers(self) -> None:
+        """Tell Ray's autoscaler how many workers there is work for, if the pool may grow."""
+        members, unmet, most = self._fleet.members, self._allocator.unmet, self._config.pools.decode.workers
+        count = len(members.workers) + unmet if unmet else 0
+        if self._config.address and (count := min(count, most or count)) != self._requested_workers:
+            self._requested_workers = count
+            cpus = max(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"])
+            bundles = [{"GPU": 1} if members.gpu else {"CPU": int(cpus)}] * count
+            spawn(asyncio.to_thread(request_resources, bundles=bundles))

@@ -1,96 +1,140 @@
-"""The controller's view of the live workers and loaders, and the actions that it takes on them."""
+"""Keeps the controller's index in step with the live workers and loaders, and learns from what they measure."""
 
 import asyncio
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-import structlog
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 
-from ..control.reconcile import Action, reconcile
-from ..control.state import Replica, WorkerState
-from ..loader.checkpoint import Checkpoint
-from .pool import Members, cause_of
+from ..control.estimates import Estimates, LoadSize
+from ..control.index import Copy, Index, NodeState, Replica, WorkerState
+from .pool import Member, Members
 from .waiting import Changes, spawn
 
-log = structlog.get_logger()
-
 _RETRY_S = 0.2
+_NODE_PERIOD_S = 2.0
 
 
 class Fleet:
-    """Follows a pool and its workers' reports, and notes every change."""
+    """A worker is in the index from its first report until its process ends. A node stays while its loader restarts."""
 
-    def __init__(self, pool: Any, changes: Changes) -> None:
-        self.members = Members(False, {}, {}, starting=1, errors={})
-        self.workers: dict[str, WorkerState] = {}
-        self.reports: dict[str, dict[str, Any]] = {}
-        self.refusals: dict[Action, str] = {}  # installs that failed for a reason that trying again will not cure
+    def __init__(self, pool: Any, version: int, members: Members, epoch: int, changes: Changes) -> None:
+        self.members, self.epoch = members, epoch
+        self.index = Index(Estimates(members.gpu))
+        self.reports: dict[str, dict[str, Any]] = {}  # the last one of each worker and node
         self._changes = changes
-        self._acting: set[Action] = set()
-        spawn(self._follow_pool(pool))
+        self._followers: dict[tuple[str, int], asyncio.Task] = {}  # by name and process
+        self._adopt(members)
+        spawn(self._follow_pool(pool, version))
 
-    def handle(self, worker: str) -> Any:
-        """A worker's actor."""
-        return self.members.workers[worker][1]
+    @property
+    def settled(self) -> bool:
+        """Whether every member has come up and reported, or has failed to."""
+        return not self.members.starting and {*self.members.workers, *self.members.loaders} <= self.reports.keys()
 
-    def converge(self, desired: Mapping[str, Checkpoint]) -> None:
-        """Start whatever brings the workers closer to being ready for exactly these checkpoints."""
-        actions = set(reconcile(desired, self.workers.values()))
-        self.refusals = {action: reason for action, reason in self.refusals.items() if action in actions}
-        for action in actions - self._acting - self.refusals.keys():
-            self._acting.add(action)
-            spawn(self._act(action, self.handle(action.worker), desired.get(action.checkpoint)))
+    async def refresh(self, name: str) -> None:
+        """Bring a worker or a node up to date, if it is still there."""
+        with suppress(RayError):
+            if member := self.members.workers.get(name):
+                self._record_worker(name, member, await member.actor.status.remote())
+            elif member := self.members.loaders.get(name):
+                peers = [self.reports[node]["address"] for node in self.members.loaders if node in self.reports]
+                self._record_node(name, await member.actor.report.remote(self.epoch, peers))
 
-    async def refresh(self, worker: str) -> None:
-        """Bring a worker's state up to date, if it is still there."""
-        if state := self.workers.get(worker):
-            with suppress(RayError):
-                self._record(state, await self.handle(worker).status.remote())
-
-    async def _act(self, action: Action, handle: Any, checkpoint: Checkpoint | None) -> None:
-        try:
-            await (handle.install.remote(checkpoint) if checkpoint else handle.evict.remote(action.checkpoint, True))
-            await self.refresh(action.worker)
-        except RayTaskError as error:
-            self.refusals[action] = cause_of(error)
-        except RayError:  # the worker has died, and the pool will say so
-            await asyncio.sleep(_RETRY_S)
-        finally:
-            self._acting.discard(action)
-            self._changes.note()
-
-    async def _follow_pool(self, pool: Any) -> None:
-        version, following = None, dict[tuple[str, int], asyncio.Task]()
+    async def _follow_pool(self, pool: Any, version: int | None) -> None:
         while True:
             try:
-                version, self.members = await pool.members.remote(version)
+                version, members = await pool.members.remote(version)
+                self._adopt(members)
             except RayError:
                 await asyncio.sleep(_RETRY_S)
-                continue
-            live = {state.address: (state, handle) for state, handle in self.members.workers.values()}
-            for address in following.keys() - live.keys():
-                following.pop(address).cancel()
-            self.workers = {name: state for name, state in self.workers.items() if state.address in live}
-            for address in live.keys() - following.keys():
-                following[address] = spawn(self._follow_worker(*live[address]))
-            self._changes.note()
 
-    async def _follow_worker(self, state: WorkerState, handle: Any) -> None:
+    def _adopt(self, members: Members) -> None:
+        self.members = members
+        live = {(name, member.pid): member for name, member in (members.workers | members.loaders).items()}
+        for name, pid in self._followers.keys() - live.keys():
+            self._followers.pop((name, pid)).cancel()
+            self.reports.pop(name, None)
+            if name in self.index.workers:
+                self.index.remove_worker(name)
+        for name in self.index.nodes.keys() - members.nodes.keys():
+            self.index.remove_node(name)
+        for name in members.nodes.keys() - self.index.nodes.keys():
+            self.index.nodes[name] = NodeState(0, 0)
+        for name, pid in live.keys() - self._followers.keys():
+            follow: Callable[[str, Member], Coroutine] = (
+                self._follow_worker if live[name, pid].address else self._follow_node
+            )
+            self._followers[name, pid] = spawn(follow(name, live[name, pid]))
+        self._changes.note()
+
+    async def _follow_node(self, name: str, _: Member) -> None:
+        while True:
+            await self.refresh(name)
+            await asyncio.sleep(_NODE_PERIOD_S)
+
+    async def _follow_worker(self, name: str, member: Member) -> None:
         version = None
         while True:
             try:
-                version, report = await handle.report.remote(version)
+                version, report, measured = await member.actor.report.remote(self.epoch, version)
             except RayError:
                 await asyncio.sleep(_RETRY_S)
                 continue
-            self.workers[state.id] = state
-            self._record(state, report)
+            self._record_worker(name, member, report)
+            self._learn_steps(measured)
+            if measured["loads"]:
+                spawn(self._learn_loads(member.node, measured["loads"]))
 
-    def _record(self, state: WorkerState, report: dict[str, Any]) -> None:
-        if self.workers.get(state.id) is state:
-            models = report["models"].items()
-            state.replicas = {name: Replica(*(model[key] for key in Replica._fields)) for name, model in models}
-            self.reports[state.id] = report
+    def _record_node(self, name: str, report: dict[str, Any]) -> None:
+        if node := self.index.nodes.get(name):
+            node.dram_bytes, node.ssd_bytes = (report["tiers"][tier]["budget_bytes"] for tier in ("dram", "ssd"))
+            self.index.set_copies(
+                name, {c: Copy(s["dram_share"], s["on_ssd"]) for c, s in report["checkpoints"].items()}
+            )
+            newcomer, self.reports[name] = name not in self.reports, report
+            for other in self.members.loaders.keys() - {name} if newcomer else ():
+                spawn(self.refresh(other))  # which tells it of the new peer
             self._changes.note()
+
+    def _record_worker(self, name: str, member: Member, report: dict[str, Any]) -> None:
+        index, before = self.index, self.reports.get(name)
+        if (name, member.pid) not in self._followers or (before and before["at_s"] > report["at_s"]):
+            return
+        page_bytes, models = report["page_bytes"], report["models"]
+        if name not in index.workers:
+            index.add_worker(
+                WorkerState(name, member.node, report["pages"] * page_bytes, report["weight_pages"] * page_bytes)
+            )
+        index.workers[name].contexts = {checkpoint: model["context"] for checkpoint, model in models.items()}
+        index.workers[name].free_bytes = report["free_pages"] * page_bytes
+        index.set_replicas(name, {c: Replica(*(model[key] for key in Replica._fields)) for c, model in models.items()})
+        for checkpoint, model in models.items():
+            counted = before["models"].get(checkpoint, {"arrivals": 0}) if before else model
+            if (arrivals := max(model["arrivals"] - counted["arrivals"], 0)) or model["running"] or model["waiting"]:
+                index.note_demand(checkpoint, arrivals, time.monotonic())
+        self.reports[name] = report
+        self._changes.note()
+
+    def _learn_steps(self, measured: dict[str, Any]) -> None:
+        models, estimates = self.index.models, self.index.estimates
+        for checkpoint, *step in measured["prefills"]:
+            if checkpoint in models:
+                estimates.learn_prefill(checkpoint, models[checkpoint].size_bytes, *step)
+        for checkpoint, seconds in measured["decodes"].items():
+            if checkpoint in models:
+                estimates.learn_decode(checkpoint, models[checkpoint].size_bytes, seconds)
+
+    async def _learn_loads(self, node: str, loads: dict[str, tuple[int, float]]) -> None:
+        """The worker timed them, and its loader knows where their bytes came from."""
+        await self.refresh(node)
+        for checkpoint, (loaded_bytes, seconds) in loads.items():
+            last_load = self.reports.get(node, {}).get("checkpoints", {}).get(checkpoint, {}).get("last_load")
+            if last_load and checkpoint in self.index.models:
+                moved = {stage: figures["bytes"] for stage, figures in last_load["stages"].items()}
+                dram, remote = min(moved.get("dram", 0), loaded_bytes), moved.get("remote", 0)
+                self.index.estimates.learn_load(
+                    node, LoadSize(dram, 0 if remote else loaded_bytes - dram, remote), seconds
+                )

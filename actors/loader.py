@@ -2,15 +2,17 @@
 
 import os
 import shutil
-import signal
+import time
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+import ray
 
 from ..control.config import DTypeSetting
 from ..loader.checkpoint import Checkpoint
 from ..loader.recipe import Layout, Recipe, SourceTensor
+from .journal import Fence
 from .logs import configure_logs
 
 RECIPE_VERSION = 1  # raise it when the same source should give another checkpoint
@@ -45,6 +47,7 @@ class TierLoader:
         configure_logs()
         settings.root.mkdir(parents=True, exist_ok=True)
         self._gpu = settings.gpu
+        self._fence = Fence()
         self._progress: dict[str, dict[str, Any]] = {}
         self._node = NodeLoader(
             settings.root,
@@ -53,10 +56,21 @@ class TierLoader:
             address=settings.address,
             secret=settings.secret,
             packed_dram=settings.gpu,
+            listen_host=ray.util.get_node_ip_address(),
         )
 
-    def prepare(self, name: str, source: str, dtype: DTypeSetting, known: str | None) -> Checkpoint:
-        """The checkpoint of the source as it is now, converted if need be. `status` shows progress under `name`."""
+    def start(self) -> tuple[int, None]:
+        """The process id, once the loader is up. It has no engine, and so no address."""
+        return os.getpid(), None
+
+    def heartbeat(self, after_s: float) -> float:
+        """Answer after a while, if the process is still running."""
+        time.sleep(after_s)
+        return 0.0
+
+    def prepare(self, epoch: int, name: str, source: str, dtype: DTypeSetting, known: str | None) -> Checkpoint:
+        """The checkpoint of the source as it is now, converted if need be. `report` shows progress under `name`."""
+        self._fence.check(epoch)
 
         def plan(folder: Path, tensors: Mapping[str, SourceTensor]) -> Recipe:
             from ..engine.models.recipe import ModelPlanner  # seconds that a start with nothing to convert saves
@@ -71,27 +85,26 @@ class TierLoader:
         finally:
             self._progress.pop(name, None)
 
+    def introduce(self, checkpoint: str) -> Checkpoint:
+        """A checkpoint that this node or a peer has prepared."""
+        return self._node.introduce(checkpoint)
+
     def files(self, checkpoint: str) -> dict[str, bytes]:
         """The checkpoint's tokenizer and template."""
+        self._node.introduce(checkpoint)
         return self._node.files(checkpoint)
 
-    def preload(self, checkpoint: str) -> None:
-        """Bring a checkpoint into DRAM, as far as nothing more valuable has to go."""
-        self._node.preload(checkpoint)
+    def move(self, epoch: int, checkpoint: str, how: Literal["preload", "fetch", "ssd", "remote", "forget"]) -> None:
+        """Bring a checkpoint up to DRAM or SSD, evict it down to a tier, or remove it from all."""
+        self._fence.check(epoch)
+        if how in ("ssd", "remote"):
+            self._node.evict(checkpoint, how)
+        else:
+            getattr(self._node, how)(checkpoint)
 
-    def evict(self, checkpoint: str, to: Literal["ssd", "remote"]) -> None:
-        """Free the tiers above `to`."""
-        self._node.evict(checkpoint, to)
-
-    def forget(self, checkpoint: str) -> None:
-        """Remove a checkpoint from every tier."""
-        self._node.forget(checkpoint)
-
-    def kill(self, pid: int) -> None:
-        """End a hung worker on this node, which Ray would go on asking politely."""
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-
-    def status(self) -> dict[str, Any]:
-        """The tiers, the checkpoints in them, and conversions under way."""
-        return {"pid": os.getpid(), "progress": dict(self._progress), **self._node.status()}
+    def report(self, epoch: int, peers: list[tuple[str, int]]) -> dict[str, Any]:
+        """Learn of the other nodes' loaders. Returns the tiers, the checkpoints in them, and conversions under way."""
+        self._fence.check(epoch)
+        self._node.peers = [peer for peer in peers if peer != self._node.peer_address]
+        own = {"pid": os.getpid(), "address": self._node.peer_address, "progress": dict(self._progress)}
+        return own | self._node.status()

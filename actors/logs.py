@@ -14,6 +14,7 @@ def configure_logs() -> None:
             structlog.processors.format_exc_info,
             structlog.processors.LogfmtRenderer(key_order=["timestamp", "level", "event"]),
         ],
+        wrapper_class=structlog.make_filtering_bound_logger("info"),
         logger_factory=structlog.WriteLoggerFactory(sys.__stderr__),  # Serve diverts sys.stderr to a file
         cache_logger_on_first_use=True,
     )

@@ -10,18 +10,23 @@ import structlog
 from ray.exceptions import RayError, RayTaskError
 
 from ..control.config import DTypeSetting, ModelSpec
+from ..control.index import ModelState
 from ..control.reconcile import Action
 from ..control.state import MeshError, unknown_model
-from ..control.store import Store
 from ..loader.checkpoint import Checkpoint
+from .actions import Performer
 from .fleet import Fleet
+from .journal import Journal
 from .loader import variant_of
-from .pool import cause_of
+from .supervision import cause_of
 from .waiting import Changes, spawn
 
 log = structlog.get_logger()
 
-MODELS, REGISTRATIONS = "models", "registrations"
+MODELS, REGISTRATIONS, DISCARDS = "models", "registrations", "discards"
+
+_LOADER_DEATHS = 3  # that one conversion survives
+_REQUESTS_PER_REPLICA = {False: 8, True: 64}  # on CPUs and on GPUs
 
 
 @dataclass
@@ -38,51 +43,65 @@ class Model:
 
 
 class Registry:
-    """A registration is stored before it begins, so that a restart finishes it."""
+    """Registrations and deletions are stored before they begin, so that the next controller finishes them."""
 
-    def __init__(self, store: Store, fleet: Fleet, changes: Changes, dtype: DTypeSetting) -> None:
+    def __init__(
+        self, journal: Journal, fleet: Fleet, performer: Performer, changes: Changes, dtype: DTypeSetting
+    ) -> None:
         self.started = False
-        self._store, self._fleet, self._changes = store, fleet, changes
+        self._journal, self._fleet, self._performer, self._changes = journal, fleet, performer, changes
         self._dtype: DTypeSetting = dtype
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.models = {
             name: Model(ModelSpec(**record["spec"]), record["created"], record)
-            for name, record in store.read(MODELS).items()
+            for name, record in journal.read(MODELS).items()
         }
 
-    @property
-    def desired(self) -> dict[str, Checkpoint]:
-        """The checkpoints that workers should be ready for."""
-        return {c.id: c for model in self.models.values() for c in (model.checkpoint, model.candidate) if c}
+    async def adopt(self) -> None:
+        """Serve the stored models as the last controller left them, without going back to their sources."""
+        if self.models:
+            await self._changes.until(lambda: self._fleet.members.loaders.keys() & self._fleet.reports.keys())
+        for model in self.models.values():
+            checkpoint = (model.stored or {})["checkpoint"]
+            for node in self._nodes_by_fitness(checkpoint):
+                try:
+                    model.checkpoint = await self._fleet.members.loaders[node].actor.introduce.remote(checkpoint)
+                    break
+                except (RayError, KeyError):
+                    continue
+        self._track()
 
-    async def start(self, configured: list[ModelSpec]) -> None:
-        """Bring back the stored models, finish interrupted registrations, and add the configured models."""
-        specs = {name: model.spec for name, model in self.models.items()}
-        specs |= {name: ModelSpec(**spec) for name, spec in self._store.read(REGISTRATIONS).items()}
-        specs |= {spec.name: spec for spec in configured}
-        await asyncio.gather(*(self.add(spec, keep_failure=True) for spec in specs.values()), return_exceptions=True)
+    async def start(self, await_all: bool) -> None:
+        """Register the stored models that are not served, and finish the registrations that have begun."""
+        specs = {name: model.spec for name, model in self.models.items() if not model.checkpoint}
+        specs |= {name: ModelSpec(**spec) for name, spec in self._journal.read(REGISTRATIONS).items()}
+        adding = asyncio.gather(*(self.add(spec, keep_failure=True) for spec in specs.values()), return_exceptions=True)
+        for checkpoint in self._journal.read(DISCARDS):
+            spawn(self._discard(checkpoint))
+        if await_all:
+            await adding
         self.started = True
         self._changes.note()
 
     async def add(self, spec: ModelSpec, keep_failure: bool = False) -> None:
         """Convert a model if its source has changed, and ready the workers for it. Raises MeshError."""
         async with self._locks[spec.name]:
-            self._store.write({(REGISTRATIONS, spec.name): spec.model_dump()})
+            await self._journal.write({f"{REGISTRATIONS}/{spec.name}": spec.model_dump()}, must_store=not keep_failure)
             model = self.models.setdefault(spec.name, Model(spec, int(time.time())))
             model.preparing = True
             self._changes.note()
             try:
-                await self._prepare(model, spec)
+                await self._register(model, spec)
             except MeshError as error:
                 log.error("cannot register a model", model=spec.name, error=error.message)
                 model.error = error.message if keep_failure or not model.checkpoint else None
                 if not (model.stored or keep_failure):
                     del self.models[spec.name]
-                self._store.write({(REGISTRATIONS, spec.name): None})
+                await self._journal.write({f"{REGISTRATIONS}/{spec.name}": None}, must_store=False)
                 raise
             finally:
                 model.preparing, model.candidate = False, None
-                self._changes.note()
+                self._track()
 
     async def remove(self, name: str) -> None:
         """Unlist a model at once. Its running requests finish, and then its checkpoint is deleted."""
@@ -90,54 +109,113 @@ class Registry:
             if name not in self.models:
                 del self._locks[name]
                 raise unknown_model(name)
-            self._store.write({(MODELS, name): None})
-            if stored := self.models.pop(name).stored:
-                spawn(self._discard(stored["checkpoint"]))
+            await self._replace(self.models[name], None)
+            del self.models[name]
             log.info("removed a model", model=name)
-            self._changes.note()
+            self._track()
 
-    async def _prepare(self, model: Model, spec: ModelSpec) -> None:
-        fleet, old = self._fleet, model.stored
-        await self._changes.until(lambda: fleet.members.loaders)
-        dtype, loader = spec.dtype or self._dtype, next(iter(fleet.members.loaders.values()))
-        variant = variant_of(dtype, fleet.members.gpu)
-        known = old["checkpoint"] if old and (old["spec"]["source"], old["variant"]) == (spec.source, variant) else None
-        try:
-            checkpoint = model.candidate = await loader.prepare.remote(spec.name, spec.source, dtype, known)
-        except RayError as error:
-            raise MeshError(
-                400 if isinstance(error, RayTaskError) else 503, cause_of(error), "bad_model", "source"
-            ) from None
-        self._changes.note()
+    async def _register(self, model: Model, spec: ModelSpec) -> None:
+        workers, refused, old = self._fleet.index.workers, self._performer, model.stored
+        await self._changes.until(lambda: self._fleet.members.loaders.keys() & self._fleet.reports.keys())
+        dtype: DTypeSetting = spec.dtype or self._dtype
+        variant = variant_of(dtype, self._fleet.members.gpu)
+        same = old and (old["spec"]["source"], old["variant"]) == (spec.source, variant)
+        node, checkpoint = await self._convert(spec, dtype, old["checkpoint"] if old and same else None)
+        model.candidate = checkpoint
+        self._track()
 
         def refusals() -> list[str]:
-            return [r for w in fleet.workers if (r := fleet.refusals.get(Action("install", w, checkpoint.id)))]
+            return [r for worker in workers if (r := refused.refusals.get(Action("install", worker, checkpoint.id)))]
 
         def answered() -> bool:
-            ready = sum(checkpoint.id in worker.replicas for worker in fleet.workers.values())
-            return 0 < len(fleet.workers) == ready + len(refusals())
+            ready = sum(checkpoint.id in worker.contexts for worker in workers.values())
+            return 0 < len(workers) == ready + len(refusals())
 
-        await self._changes.until(answered)
-        if len(refusals()) == len(fleet.workers):
+        await self._changes.until(lambda: answered() or node not in self._fleet.members.nodes)
+        if not answered():  # the only copy may have left with its node
+            return await self._register(model, spec)
+        if len(refusals()) == len(workers):
             raise MeshError(400, f"Cannot serve {spec.source}: {refusals()[0]}", "bad_model", "source")
         record = {"spec": spec.model_dump(), "created": model.created, "variant": variant, "checkpoint": checkpoint.id}
-        self._store.write({(MODELS, spec.name): record, (REGISTRATIONS, spec.name): None})
-        model.spec, model.stored, model.checkpoint, model.error = spec, record, checkpoint, None
+        await self._replace(model, record)
+        model.spec, model.checkpoint, model.error = spec, checkpoint, None
         log.info("registered a model", model=spec.name, revision=checkpoint.revision, size_bytes=checkpoint.size_bytes)
-        loader.preload.remote(checkpoint.id)
-        if old and old["checkpoint"] != checkpoint.id:
-            spawn(self._discard(old["checkpoint"]))
+        if loader := self._fleet.members.loaders.get(node):
+            loader.actor.move.remote(self._fleet.epoch, checkpoint.id, "preload")
+
+    async def _convert(self, spec: ModelSpec, dtype: DTypeSetting, known: str | None) -> tuple[str, Checkpoint]:
+        fleet, deaths = self._fleet, 0
+        while True:
+            await self._changes.until(lambda: self._nodes_by_fitness(known))
+            node = self._nodes_by_fitness(known)[0]
+            loader = fleet.members.loaders[node]
+            try:
+                checkpoint = await loader.actor.prepare.remote(fleet.epoch, spec.name, spec.source, dtype, known)
+                await fleet.refresh(node)
+                return node, checkpoint
+            except RayError as error:
+                if isinstance(error, RayTaskError) or (deaths := deaths + 1) > _LOADER_DEATHS:
+                    status = 400 if isinstance(error, RayTaskError) else 503
+                    raise MeshError(status, cause_of(error), "bad_model", "source") from None
+                await self._changes.until(lambda: fleet.members.loaders.get(node) != loader)  # noqa: B023
+
+    def _nodes_by_fitness(self, checkpoint: str | None) -> list[str]:
+        """Nodes that have the checkpoint come first, then those with the fewest others, which spreads them."""
+        reports = {
+            node: self._fleet.reports[node] for node in self._fleet.members.loaders if node in self._fleet.reports
+        }
+
+        def unfitness(node: str) -> tuple[bool, bool, int]:
+            copy = reports[node]["checkpoints"].get(checkpoint)
+            return not copy, not (copy and copy["on_ssd"]), len(self._fleet.index.nodes[node].copies)
+
+        return sorted(reports, key=unfitness)
+
+    async def _replace(self, model: Model, record: dict[str, Any] | None) -> None:
+        """Store a name's new record, and that its old checkpoint is to go."""
+        name, old = model.spec.name, (model.stored or {}).get("checkpoint")
+        stale = old if old != (record or {}).get("checkpoint") else None
+        discard = {f"{DISCARDS}/{stale}": True} if stale else {}
+        await self._journal.write({f"{MODELS}/{name}": record, f"{REGISTRATIONS}/{name}": None, **discard})
+        model.stored = record
+        if stale:
+            spawn(self._discard(stale))
 
     async def _discard(self, checkpoint: str) -> None:
         """Delete a checkpoint once no worker has it, unless another name turns out to use it."""
+        fleet = self._fleet
 
         def wanted() -> bool:
             return any(model.stored and model.stored["checkpoint"] == checkpoint for model in self.models.values())
 
         def unused() -> bool:
-            installed = any(checkpoint in worker.replicas for worker in self._fleet.workers.values())
-            return not installed and not any(model.preparing for model in self.models.values())
+            installed = any(checkpoint in worker.contexts for worker in fleet.index.workers.values())
+            return fleet.settled and not installed and not any(model.preparing for model in self.models.values())
 
         await self._changes.until(lambda: wanted() or unused())
-        if not wanted():
-            await asyncio.gather(*(loader.forget.remote(checkpoint) for loader in self._fleet.members.loaders.values()))
+        loaders = () if wanted() else fleet.members.loaders.values()
+        await asyncio.gather(
+            *(m.actor.move.remote(fleet.epoch, checkpoint, "forget") for m in loaders), return_exceptions=True
+        )
+        await self._journal.write({f"{DISCARDS}/{checkpoint}": None}, must_store=False)
+
+    def _track(self) -> None:
+        """Have the index hold exactly the checkpoints that workers should be ready for. Names may share one."""
+        index, usual = self._fleet.index, _REQUESTS_PER_REPLICA[self._fleet.members.gpu]
+        named: dict[str, list[ModelSpec]] = {}
+        for model in self.models.values():
+            for checkpoint in filter(None, (model.checkpoint, model.candidate)):
+                named.setdefault(checkpoint.id, []).append(model.spec)
+                if checkpoint.id not in index.models:
+                    index.add_model(checkpoint.id, ModelState(checkpoint.chunks * checkpoint.chunk_bytes, usual))
+        for checkpoint in index.models.keys() - named.keys():
+            del index.models[checkpoint]
+            index.estimates.forget(checkpoint)
+        for checkpoint, specs in named.items():
+            state, limits = index.models[checkpoint], [spec.max_replicas or 0 for spec in specs]
+            state.min_replicas, state.max_replicas = (
+                max(spec.min_replicas for spec in specs),
+                max(limits) if all(limits) else None,
+            )
+            state.requests_per_replica = min(spec.requests_per_replica or usual for spec in specs)
+        self._changes.note()

@@ -1,46 +1,50 @@
 """The body of /admin/status."""
 
 import asyncio
-import os
+import time
 from typing import Any
 
+from ..control.allocator import Allocator
 from .fleet import Fleet
 from .registry import Model, Registry
 from .waiting import spawn
 
-_PATIENCE_S = 2.0  # for fresh figures, after which a worker's last report stands in
+_PATIENCE_S = 1.0  # for fresh figures, after which the last report stands in
 _TIERS = ("device", "dram", "ssd", "remote")
 
 
-async def mesh_status(fleet: Fleet, registry: Registry) -> dict[str, Any]:
+async def mesh_status(fleet: Fleet, registry: Registry, allocator: Allocator) -> dict[str, Any]:
     """Ask every loader and worker, and join their answers."""
-    asked = {node: asyncio.ensure_future(loader.status.remote()) for node, loader in fleet.members.loaders.items()}
-    if pending := [*asked.values(), *(spawn(fleet.refresh(worker)) for worker in fleet.workers)]:
-        await asyncio.wait(pending, timeout=_PATIENCE_S)
-    nodes = {node: answer.result() for node, answer in asked.items() if answer.done() and not answer.exception()}
+    if asked := [spawn(fleet.refresh(name)) for name in fleet.members.workers | fleet.members.loaders]:
+        await asyncio.wait(asked, timeout=_PATIENCE_S)
+    members, reports, index = fleet.members, fleet.reports, fleet.index
+    nodes = {node: reports[node] for node in members.loaders if node in reports}
     workers = [
-        {"id": worker.id, "role": "decode", "node": worker.node, "pid": worker.pid}
-        | {key: value for key, value in fleet.reports[worker.id].items() if key != "models"}
-        for worker in fleet.workers.values()
+        {"id": name, "role": "decode", "node": member.node, "pid": member.pid, "draining": name in index.draining}
+        | _without(reports[name], "models", "at_s")
+        for name, member in members.workers.items()
+        if name in reports
     ]
+    names = {model.checkpoint.id: name for name, model in registry.models.items() if model.checkpoint}
     return {
-        "controller": {"pid": os.getpid()},
-        "started": registry.started,
-        "device": "cuda" if fleet.members.gpu else "cpu",
+        "started": registry.started and fleet.settled,
+        "device": "cuda" if members.gpu else "cpu",
         "nodes": [
-            {"id": node, "loader": {"pid": found["pid"]}, "tiers": found["tiers"]} for node, found in nodes.items()
+            {"id": node, "ray_node_id": members.nodes[node], "loader": {"pid": report["pid"]}, "tiers": report["tiers"]}
+            for node, report in sorted(nodes.items())
         ],
-        "workers": sorted(workers, key=lambda worker: worker["id"]),
-        "worker_errors": fleet.members.errors,
+        "workers": sorted(workers, key=lambda worker: (len(worker["id"]), worker["id"])),
+        "worker_errors": members.errors,
+        "unmet_workers": allocator.unmet,
         "models": [_model_status(model, fleet, nodes) for _, model in sorted(registry.models.items())],
+        "decisions": [_decision_status(decision, names) for decision in allocator.decisions],
+        "estimate_errors": index.estimates.median_errors(),
     }
 
 
 def _model_status(model: Model, fleet: Fleet, nodes: dict[str, Any]) -> dict[str, Any]:
-    name, checkpoint = model.spec.name, model.checkpoint
-    status = {
-        "name": name,
-        "source": model.spec.source,
+    name, checkpoint, index = model.spec.name, model.checkpoint, fleet.index
+    status = model.spec.model_dump() | {
         "state": "preparing" if model.preparing else "ready" if checkpoint else "failed",
         "error": model.error,
         "progress": next((node["progress"][name] for node in nodes.values() if name in node["progress"]), None),
@@ -48,13 +52,16 @@ def _model_status(model: Model, fleet: Fleet, nodes: dict[str, Any]) -> dict[str
     }
     if not checkpoint:
         return status
-    copies = {node: copy for node, found in nodes.items() if (copy := found["checkpoints"].get(checkpoint.id))}
-    replicas = {w: replica for w in fleet.workers if (replica := fleet.reports[w]["models"].get(checkpoint.id))}
+    state = index.models[checkpoint.id]
+    copies = {node: copy for node, report in nodes.items() if (copy := report["checkpoints"].get(checkpoint.id))}
+    replicas = {w: replica for w in index.workers if (replica := fleet.reports[w]["models"].get(checkpoint.id))}
     resident = max((replica["resident"] for replica in replicas.values()), default=0.0)
     tiers = [copy["tier"] for copy in copies.values()] + ["device" if resident == 1 else "remote"]
     return status | {
         "tier": min(tiers, key=_TIERS.index),
         "resident": resident,
+        "replicas": state.serving,
+        "forecast_per_s": state.demand.rate(time.monotonic()),
         "revision": checkpoint.revision,
         "family": checkpoint.meta["family"],
         "chat": checkpoint.meta["chat"],
@@ -62,12 +69,9 @@ def _model_status(model: Model, fleet: Fleet, nodes: dict[str, Any]) -> dict[str
         "size_bytes": checkpoint.size_bytes,
         "loads": sum(replica["loads"] for replica in replicas.values()),
         "last_cold_start": _last_cold_start(replicas, copies, fleet),
-        "nodes": {
-            node: {key: value for key, value in copy.items() if key != "last_load"} for node, copy in copies.items()
-        },
-        "workers": {
-            w: {key: value for key, value in replica.items() if key != "cold_start"} for w, replica in replicas.items()
-        },
+        "costs": index.estimates.costs(checkpoint.id, state.size_bytes),
+        "nodes": {node: _without(copy, "last_load") for node, copy in copies.items()},
+        "workers": {worker: _without(replica, "cold_start") for worker, replica in replicas.items()},
     }
 
 
@@ -77,5 +81,22 @@ def _last_cold_start(replicas: dict[str, Any], copies: dict[str, Any], fleet: Fl
     if not starts:
         return None
     worker = max(starts, key=lambda worker: starts[worker]["began_at"])
-    last_load = copies.get(fleet.workers[worker].node, {}).get("last_load") or {}
+    last_load = copies.get(fleet.index.workers[worker].node, {}).get("last_load") or {}
     return {"worker": worker, **starts[worker], "stages": last_load.get("stages", {})}
+
+
+def _decision_status(decision: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    """The first option is the one that was taken."""
+    options = [
+        _without(option._asdict(), "blockers", "moves")
+        | {
+            "seconds": option.seconds,
+            "moves": {names.get(move.checkpoint, ""): move.destination for move in option.moves},
+        }
+        for option in decision["options"]
+    ]
+    return {"model": names.get(decision["checkpoint"]), **_without(decision, "checkpoint"), "options": options}
+
+
+def _without(fields: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key not in keys}

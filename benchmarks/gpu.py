@@ -20,6 +20,7 @@ from embermesh.services.load import Workload, percentiles, run_workload
 
 COLD_PROMPT_TOKENS = 512
 ROUNDS = 5
+OVERHEAD_BYTES = 3 << 30  # the workspace, staging buffers, graphs and one request's KV
 
 Row = tuple[object, ...]
 
@@ -58,7 +59,9 @@ def cold(mesh: Mesh, source: Path) -> list[Row]:
 def half_resident(folder: Path, source: Path, twin: Path) -> Row:
     """Two large models take turns on a device with pages for one and a half, so each finds half of itself."""
     size_bytes = sum(path.stat().st_size for path in source.glob("*.safetensors"))
-    with Mesh(folder, f"large={source}", f"twin={twin}", "--device-memory", size_bytes * 7 // 4 + (96 << 20)) as mesh:
+    with Mesh(
+        folder, f"large={source}", f"twin={twin}", "--device-memory", size_bytes * 3 // 2 + OVERHEAD_BYTES
+    ) as mesh:
         first_token_ms(mesh.url, "large", 1)
         ms = median_after(lambda: first_token_ms(mesh.url, "twin", 1), mesh.url, "large", COLD_PROMPT_TOKENS, ROUNDS)
         share = 1 - mesh.model("large")["last_cold_start"]["loaded_bytes"] / mesh.model("large")["size_bytes"]

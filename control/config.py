@@ -38,6 +38,7 @@ def _usable_key(key: SecretStr) -> SecretStr:
 
 
 Key = Annotated[SecretStr, AfterValidator(_usable_key)]
+Positive = Annotated[int, Field(ge=1)]
 Size = Annotated[ByteSize, Field(gt=0)]
 
 
@@ -60,6 +61,15 @@ class ModelSpec(Section):
     source: Annotated[str, Field(min_length=1, max_length=4096)]
     name: Annotated[str, AfterValidator(_printable)]
     dtype: DTypeSetting | None = None  # None is the mesh's
+    min_replicas: Annotated[int, Field(ge=0)] = 0
+    max_replicas: Positive | None = None
+    requests_per_replica: Positive | None = None  # the open sequences above which another is added
+
+    @model_validator(mode="after")
+    def _check_replicas(self) -> Self:
+        if self.max_replicas and self.min_replicas > self.max_replicas:
+            raise ValueError("min_replicas is above max_replicas")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -81,9 +91,10 @@ class ModelSpec(Section):
 class PoolConfig(Section):
     """A set of like workers."""
 
-    workers: Annotated[int, Field(ge=1)] | None = None  # None is one per GPU, or one per node on CPUs
+    workers: Positive | None = None  # None is one per GPU, or one per node on CPUs
     step_tokens: Annotated[int, Field(ge=16)] | None = None  # the most tokens in one step
-    hang_timeout_s: Annotated[float, Field(gt=0)] = 10.0
+    hang_timeout_s: Annotated[float, Field(gt=0)] = 5.0  # for a process that does not answer
+    step_timeout_s: Annotated[float, Field(gt=0)] = 300.0  # for one that answers, but whose step does not end
 
 
 class Pools(Section):
@@ -108,11 +119,20 @@ class MeshConfig(Section):
     home: Path = Field(default=Path("~/.embermesh"), validate_default=True)
     api_key: Key | None = None
     admin_key: Key | None = None
+    team_keys: dict[Annotated[str, AfterValidator(_printable)], Key] = {}  # further API keys, by their team's name
+    max_waiting: Positive = 1024  # per model, the sequences without a first token at which requests get 429
+    address: str | None = None  # of a Ray cluster to join, instead of starting one
+    redis: SecretStr | None = None
     dtype: DTypeSetting = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     models: list[ModelSpec] = []
     pools: Pools = Pools()
     tiers: Tiers = Tiers()
+
+    @property
+    def keys(self) -> dict[str, SecretStr]:
+        """The API keys by team. That of `api_key` has the empty name."""
+        return self.team_keys | ({"": self.api_key} if self.api_key else {})
 
     @field_validator("home")
     @classmethod
@@ -121,8 +141,14 @@ class MeshConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not is_loopback(self.host) and not (self.api_key and self.admin_key):
+        if not is_loopback(self.host) and not (self.keys and self.admin_key):
             raise ValueError(f"other machines can reach {self.host!r}, so it needs both --api-key and --admin-key")
+        if self.team_keys and not self.admin_key:
+            raise ValueError("team_keys needs an --admin-key")
+        if len({key.get_secret_value() for key in self.keys.values()}) < len(self.keys):
+            raise ValueError("two teams have the same key")
+        if self.address and not self.redis:
+            raise ValueError("--address needs --redis, to keep the mesh's state when a machine is lost")
         if repeated := [name for name, count in Counter(model.name for model in self.models).items() if count > 1]:
             raise ValueError(f"two models are named {repeated[0]!r}. Rename one, as NAME=SOURCE")
         return self

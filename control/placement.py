@@ -1,16 +1,127 @@
-"""Where a cold request goes."""
+"""Where a request goes when its model has no replica: wherever its first token is expected soonest."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from typing import Literal, NamedTuple
 
-from .state import WorkerState
+from .index import ABSENT, Index, Replica, WorkerState
+from .state import Move
+
+_SAMPLE = 6  # workers of each kind that are looked at, however large the cluster
+_MOST_MIGRATIONS_WEIGHED = 2
 
 
-def place(checkpoint: str, workers: Iterable[WorkerState]) -> str | None:
-    """The worker that holds most of the model, then the least busy, then the emptiest. None if none can load it."""
+class Option(NamedTuple):
+    """One way to a first token. Its time is the sum of the three parts."""
 
-    def cost(worker: WorkerState) -> tuple[float, int, float]:
-        own = worker.replicas[checkpoint]
-        return -1 if own.loading else -own.resident, worker.load, sum(r.resident for r in worker.replicas.values())
+    kind: Literal["wait", "load", "migrate"]
+    worker: str
+    queue_s: float  # until the worker has room, and its node has finished other loads
+    load_s: float
+    resume_s: float
+    blockers: tuple[str, ...] = ()  # the models that must end or leave first
+    moves: tuple[Move, ...] = ()
 
-    best = min((worker for worker in workers if checkpoint in worker.replicas), key=cost, default=None)
-    return best and best.id
+    @property
+    def seconds(self) -> float:
+        """The expected time to the first token."""
+        return self.queue_s + self.load_s + self.resume_s
+
+
+def place(
+    index: Index, checkpoint: str, tokens: int, avoid: Collection[str] = (), migrate: bool = True
+) -> list[Option]:
+    """The options for a request of so many tokens, best first. Empty if no worker can serve it."""
+    options = [_stay(index, worker, checkpoint, tokens) for worker in _candidates(index, checkpoint, avoid)]
+    if migrate and options:
+        best_s = min(option.seconds for option in options)
+        blocked = sorted((o for o in options if o.blockers and o.load_s + o.resume_s < best_s), key=lambda o: o.load_s)
+        cleared = (_clear(index, option, avoid) for option in blocked[:_MOST_MIGRATIONS_WEIGHED])
+        options += [option for option in cleared if option]
+    return sorted(options, key=lambda option: option.seconds)
+
+
+def with_room(index: Index, checkpoint: str, tokens: int, avoid: Collection[str]) -> Option | None:
+    """The best worker on which a model would displace no request."""
+    return next((option for option in place(index, checkpoint, tokens, avoid, False) if not option.blockers), None)
+
+
+def _candidates(index: Index, checkpoint: str, avoid: Collection[str]) -> list[WorkerState]:
+    """Workers that hold the model or are near a copy of it, then idle ones, then any. Ties go to the emptiest."""
+
+    def usable(names: Iterator[str]) -> Iterator[str]:
+        allowed = (name for name in names if name not in avoid and name not in index.draining)
+        return islice((name for name in allowed if checkpoint in index.workers[name].contexts), _SAMPLE)
+
+    def near(nodes: dict[str, None]) -> Iterator[str]:
+        return chain.from_iterable(index.nodes[node].workers for node in nodes)
+
+    model = index.models[checkpoint]
+    serving = [name for name in usable(iter(model.holders)) if index.workers[name].replicas[checkpoint].busy]
+    if model.max_replicas and len(serving) >= model.max_replicas:
+        names = dict.fromkeys(serving)
+    else:
+        kinds = iter(model.holders), near(model.in_dram), near(model.on_ssd), iter(index.idle), iter(index.stalest)
+        names = dict.fromkeys(chain.from_iterable(map(usable, kinds)))
+    return sorted((index.workers[name] for name in names), key=lambda worker: -worker.free_bytes)
+
+
+def _stay(index: Index, worker: WorkerState, checkpoint: str, tokens: int) -> Option:
+    """Leave the worker's requests where they are. Its models share its time equally, and its node's tiers."""
+    estimates, size_bytes = index.estimates, index.models[checkpoint].size_bytes
+    own = worker.replicas.get(checkpoint, ABSENT)
+    others = [
+        (name, r) for name, r in worker.replicas.items() if r.busy and name != checkpoint and name in index.models
+    ]
+    weight_bytes = size_bytes + sum(index.models[name].size_bytes for name, _ in others)
+    all_bytes = max(own.claimed_bytes, size_bytes + 1) + sum(_claim(index, *other) for other in others)
+    queue_s, blockers = 0.0, []
+    if not own.claimed_bytes and (all_bytes > worker.capacity_bytes or weight_bytes > worker.weight_capacity_bytes):
+        for work_s, name, replica in sorted((_work_s(index, *other), *other) for other in others):
+            queue_s = work_s * len(others)
+            blockers.append(name)
+            all_bytes -= _claim(index, name, replica)
+            weight_bytes -= index.models[name].size_bytes
+            if all_bytes <= worker.capacity_bytes and weight_bytes <= worker.weight_capacity_bytes:
+                break
+    load_s = estimates.load_s(worker.node, index.load_size(worker, checkpoint))
+    if load_s and not own.loading:
+        queue_s = max(queue_s, _loads_ahead_s(index, worker.node))
+    resume_s = estimates.resume_s(checkpoint, size_bytes, tokens + own.backlog_tokens) * (
+        1 + len(others) - len(blockers)
+    )
+    kind = "load" if load_s and not (blockers or own.loading) else "wait"
+    return Option(kind, worker.id, queue_s, load_s, resume_s, tuple(blockers))
+
+
+def _clear(index: Index, blocked: Option, avoid: Collection[str]) -> Option | None:
+    """Migrate the requests that are in the way, each model's to a different worker with room."""
+    moves, queue_s, taken = [], 0.0, {*avoid, blocked.worker}
+    for name in blocked.blockers:
+        refuge = with_room(index, name, index.workers[blocked.worker].replicas[name].tokens, taken)
+        if refuge is None or (name, blocked.worker) in index.moves:
+            return None
+        moves.append(Move(name, blocked.worker, refuge.worker, "locality"))
+        taken.add(refuge.worker)
+        queue_s = max(queue_s, refuge.seconds)
+    return blocked._replace(kind="migrate", queue_s=queue_s, moves=tuple(moves))
+
+
+def _claim(index: Index, checkpoint: str, replica: Replica) -> int:
+    return max(replica.claimed_bytes, index.models[checkpoint].size_bytes)
+
+
+def _work_s(index: Index, checkpoint: str, replica: Replica) -> float:
+    """The device time that a model's present requests still need."""
+    estimates, size_bytes = index.estimates, index.models[checkpoint].size_bytes
+    decode_s = replica.remaining_tokens * estimates.decode_s(checkpoint, size_bytes)
+    return estimates.resume_s(checkpoint, size_bytes, replica.backlog_tokens) + decode_s
+
+
+def _loads_ahead_s(index: Index, node: str) -> float:
+    return sum(
+        index.estimates.load_s(node, index.load_size(index.workers[worker], name))
+        for worker in index.nodes[node].workers
+        for name, replica in index.workers[worker].replicas.items()
+        if replica.loading and name in index.models
+    )

@@ -1,12 +1,13 @@
-"""What the controller knows, and what it tells gateways."""
+"""What the controller tells gateways."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class MeshError(Exception):
     """A refusal that reaches the client with this HTTP status, code and request field."""
+
+    retry_after_s = 1  # for statuses 429 and 503
 
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(status, message, code, param)
@@ -22,30 +23,14 @@ def unknown_model(name: str) -> MeshError:
     return MeshError(404, message, "model_not_found", "model")
 
 
-class Replica(NamedTuple):
-    """One model on one worker."""
+class Move(NamedTuple):
+    """Asks gateways to migrate a model's sequences from one worker to another."""
 
-    context: int
-    resident: float  # the share of its weights on the device
-    loading: bool
-    running: int
-    waiting: int
-
-
-@dataclass
-class WorkerState:
-    """A worker as last reported. `replicas` has every checkpoint that it is ready to load."""
-
-    id: str
-    node: str
-    pid: int
-    address: tuple[str, int]  # differs for each process that has had this id
-    replicas: Mapping[str, Replica] = field(default_factory=dict)
-
-    @property
-    def load(self) -> int:
-        """Its requests, running or not."""
-        return sum(replica.running + replica.waiting for replica in self.replicas.values())
+    checkpoint: str
+    source: str
+    destination: str
+    reason: Literal["locality", "rebalance", "drain"]
+    sequences: int | None = None  # None is all of them
 
 
 class ModelRoute(NamedTuple):
@@ -55,8 +40,8 @@ class ModelRoute(NamedTuple):
     created: int
     context: int
     vocab_size: int
-    able: tuple[str, ...]  # workers that can load it
-    warm: tuple[str, ...]  # workers that hold it, or are loading it
+    able: tuple[str, ...]  # workers that can load it, and are not draining
+    warm: tuple[str, ...]  # its replicas: the workers that take its requests without asking the controller
 
 
 class Routes(NamedTuple):
@@ -66,3 +51,7 @@ class Routes(NamedTuple):
     workers: Mapping[str, tuple[str, int]]
     models: Mapping[str, ModelRoute]
     unavailable: Mapping[str, str]  # registered names that cannot be served now, and why
+    moves: Mapping[str, Move]  # by an id, so that a gateway makes each one once
+
+
+NO_ROUTES = Routes(False, {}, {}, {}, {})

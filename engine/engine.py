@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import structlog
 
 from ..loader.errors import LoaderError, SourceChanged
 from .devices.interface import Device
+from .measures import Measures
 from .plan import PageMoves, Step, StepResult
 from .request import Failure, Request, TokenEvent
 from .runner import Runner
@@ -31,16 +31,6 @@ class _Eviction(NamedTuple):
     done: Callable[[], object]
 
 
-@dataclass
-class _ColdStart:
-    """A model's last load. Times count from when it began."""
-
-    began_at: float  # Unix time
-    loaded_bytes: int
-    weights_s: float | None = None
-    first_token_s: float | None = None
-
-
 class Engine:
     """All methods belong to one thread. Loads run on others, which call `wake` when `step` has news to read."""
 
@@ -50,8 +40,7 @@ class Engine:
         self.runners: dict[str, Runner] = {}
         self.busy = False  # whether `step` should be called again without waiting for news
         self.changes = 0  # counts the times that weights began or ceased to be on the device
-        self.loads: dict[str, int] = {}  # per model, how many loads were started
-        self._cold_starts: dict[str, _ColdStart] = {}
+        self.measures = Measures()
         self._device = device
         self._wake = wake
         self._news: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -63,7 +52,6 @@ class Engine:
     def add_model(self, runner: Runner) -> None:
         """Serve a model under its checkpoint's id."""
         self.runners[runner.checkpoint.id] = runner
-        self.loads[runner.checkpoint.id] = 0
         self.scheduler.add_model(runner.checkpoint.id, runner.layout)
 
     def evict(self, model: str, done: Callable[[], object], *, remove: bool = False) -> None:
@@ -98,37 +86,22 @@ class Engine:
 
     def status(self) -> dict[str, Any]:
         """Requests and pages, in all and per model."""
-        lanes, pool = self.scheduler.lanes, self.scheduler.pool
-        models = {
-            model: {
-                "running": len(lane.running),
-                "waiting": len(lane.waiting),
-                "context": lane.layout.max_context,
-                "loading": lane.loading,
-                "cold_start": asdict(self._cold_starts[model]) if model in self._cold_starts else None,
-                "resident": lane.arrived / lane.layout.weight_pages,
-                "kv_pages": sum(len(blocks.pages) for blocks in lane.pools),
-                "kv_blocks_held": sum(len(blocks.holders) for blocks in lane.pools),
-                "loads": self.loads[model],
-            }
-            for model, lane in lanes.items()
-        }
-        totals = {key: sum(model[key] for model in models.values()) for key in ("running", "waiting", "kv_blocks_held")}
-        memory = {"pages": pool.pages, "free_pages": len(pool.free), "page_bytes": self._device.page_bytes}
-        return {**totals, **memory, "preemptions": self.scheduler.preemptions, "models": models}
+        return self.measures.status(self.scheduler, self._device.page_bytes)
 
     def _start(self, step: Step, idle: bool) -> None:
         if idle:
             self._flight_since_s = time.monotonic()
-        self._flight = _Flight(step, self.runners[step.model].start(step))
+        try:
+            self._flight = _Flight(step, self.runners[step.model].start(step))
+        except LoaderError as error:  # from fetching a cold step's embeddings, before anything was queued
+            self._fail(step.model, error)
+            self._wake()
 
     def _commit(self, flight: _Flight) -> list[TokenEvent]:
         result = flight.result()
         since_s, self._flight_since_s = self._flight_since_s, time.monotonic()
-        events = self.scheduler.commit(flight.step, result, self._flight_since_s - since_s)
-        if events and (cold := self._cold_starts.get(flight.step.model)) and cold.first_token_s is None:
-            cold.first_token_s = time.time() - cold.began_at
-        return events
+        self.measures.step_ended(flight.step, self._flight_since_s - since_s)
+        return self.scheduler.commit(flight.step, result, self._flight_since_s - since_s)
 
     def _move(self, moves: PageMoves) -> None:
         if not moves:
@@ -139,9 +112,9 @@ class Engine:
             self.runners[model].weights.drop(first)
         for model, first, pages in moves.loads:
             runner = self.runners[model]
-            self.loads[model] += 1
             missing_bytes = runner.checkpoint.size_bytes - first * self._device.page_bytes
-            self._cold_starts[model] = _ColdStart(time.time(), missing_bytes)
+            lane = self.scheduler.lanes[model]
+            self.measures.load_began(model, missing_bytes, bool(lane.waiting or lane.running))
             threading.Thread(target=self._load, args=(runner, first, pages), daemon=True).start()
 
     def _load(self, runner: Runner, first: int, pages: list[int]) -> None:
@@ -155,11 +128,16 @@ class Engine:
     def _arrived(self, model: str, pages: int, at: float) -> None:
         self.scheduler.weights_arrived(model, pages)
         if not self.scheduler.lanes[model].loading:
-            self._cold_starts[model].weights_s = at - self._cold_starts[model].began_at
+            self.measures.load_ended(model, at)
             self.changes += 1
 
     def _load_failed(self, model: str, error: Exception) -> None:
-        self._failures += self.scheduler.load_failed(model, str(error), isinstance(error, SourceChanged))
+        self._fail(model, error)
+        self.scheduler.load_failed(model)
+
+    def _fail(self, model: str, error: Exception) -> None:
+        retry = isinstance(error, SourceChanged)
+        self._failures += (Failure(request, str(error), retry) for request in self.scheduler.abort_all(model))
 
     def _tell(self, handler: Callable[..., object], *arguments: Any) -> None:
         self._news.put(partial(handler, *arguments))
@@ -178,8 +156,8 @@ class Engine:
                 self.scheduler.evict(model)
                 self._move(self.scheduler.pool.collect_moves())
                 if remove:
-                    del self.scheduler.lanes[model], self.loads[model]
-                    self._cold_starts.pop(model, None)
+                    del self.scheduler.lanes[model]
+                    self.measures.forget(model)
                     self.runners.pop(model).weights.close()
             self._evictions.remove(eviction)
             self._tell(done)

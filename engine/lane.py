@@ -1,6 +1,7 @@
 """One model's requests, pages and block tables on a device."""
 
 from array import array
+from collections import Counter
 
 from .blocks import BlockPool
 from .layout import BLOCK_TOKENS, ModelLayout
@@ -14,12 +15,15 @@ class Lane:
         self.model = model
         self.layout = layout
         self.pools = [BlockPool(group.block_bytes, page_bytes) for group in layout.groups]
-        self.waiting: list[Sequence] = []  # oldest first
-        self.running: list[Sequence] = []  # oldest first
+        self.waiting: list[Sequence] = []  # preempted ones, then the others as they came
+        self.running: list[Sequence] = []  # as they started
         self.weight_pages: list[int] = []  # the pool pages that pay for its leading weight pages
         self.arrived = 0  # how many of those hold their weights
         self.reserved_pages = 0  # of KV, promised to the first waiting sequence
         self.mid_step = False  # a step has run only some layers, so no block may move
+        self.arrivals = 0
+        self.usual_output = 128.0  # a running mean of finished sequences' output tokens
+        self.turns: dict[str, int] = {}  # per team, when a sequence of it last started
         self.served_s = 0.0
         self.last_used_s = 0.0
         self.blocked_since_s: float | None = None  # when the first waiting sequence first found no room
@@ -42,6 +46,20 @@ class Lane:
             return 0
         kv = sum(len(pool.pages) if self.mid_step else pool.pages_needed() for pool in self.pools)
         return self.layout.weight_pages + max(kv, self.reserved_pages)
+
+    def take_turns(self) -> None:
+        """Bring forward the first sequence of the team that runs the fewest, or has waited longest for a turn."""
+        first = self.waiting[0]
+        if len(self.turns) > 1 and not (first.started or self.reserved_pages or self.blocked_since_s):
+            running = Counter(sequence.request.team for sequence in self.running)
+            fairest = min(self.waiting, key=lambda s: (running[s.request.team], self.turns[s.request.team]))
+            self.waiting.remove(fairest)
+            self.waiting.insert(0, fairest)
+
+    def remaining_tokens(self) -> int:
+        """The steps until all running sequences have probably ended. A long answer is likely to go on."""
+        done = ((s.length - s.request.prompt_len, s.request.sampling.max_tokens) for s in self.running + self.waiting)
+        return int(max((min(limit - out, max(out, self.usual_output)) for out, limit in done), default=0))
 
     def kv_pages_with(self, extra_blocks: list[int]) -> int:
         """The KV pages that the lane needs if each cache group holds so many more blocks."""

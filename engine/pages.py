@@ -20,6 +20,7 @@ class PagePool:
         self.pages = pages
         self.max_weight_pages = max_weight_pages
         self.lanes: dict[str, Lane] = {}
+        self.kept: set[str] = set()  # models whose weights go last
         self.free = list(range(pages))  # a heap
         self._moves = PageMoves()
 
@@ -32,13 +33,21 @@ class PagePool:
             and weights + sum(other.layout.weight_pages for other in others) <= self.max_weight_pages
         )
 
+    def has_spare_for(self, lane: Lane) -> bool:
+        """Whether the lane's missing weights fit in free pages that nobody has been promised."""
+        missing = lane.layout.weight_pages - len(lane.weight_pages)
+        held = sum(len(other.weight_pages) for other in self.lanes.values())
+        return missing <= min(len(self.free), self.max_weight_pages - held) and self.fits(lane, 0)
+
     def load_weights(self, lane: Lane) -> None:
-        """Start loading what an active lane lacks."""
+        """Start loading what a lane lacks, which `fits` has allowed."""
         first = len(lane.weight_pages)
         if missing := lane.layout.weight_pages - first:
             held = sum(len(other.weight_pages) for other in self.lanes.values())
+            lane.reserved_pages += 1  # so that it is not itself taken for idle
             self._take_idle_weights(held + missing - self.max_weight_pages)
             pages = self._take(missing)
+            lane.reserved_pages -= 1
             lane.weight_pages += pages
             self._moves.loads.append((lane.model, first, pages))
 
@@ -95,7 +104,7 @@ class PagePool:
                     ]
 
     def _take_idle_weights(self, count: int) -> None:
-        for lane in self._idle_lanes():
+        for lane in sorted(self._idle_lanes(), key=lambda lane: lane.model in self.kept):
             if (taken := min(count, len(lane.weight_pages))) > 0:
                 self.drop_weights(lane, len(lane.weight_pages) - taken)
                 count -= taken

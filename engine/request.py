@@ -36,19 +36,22 @@ class Request(NamedTuple):
     tokens: Sequence[int]
     prompt_len: int
     sampling: Sampling
+    team: str = ""  # teams take turns, and share no cached prefixes
+    held: bool = False  # compute the tokens' KV, say so, and wait for more of them
 
     @classmethod
     def from_frame(cls, fields: Sequence[Any]) -> "Request":
         """Rebuild a request from its msgpack array."""
-        *head, sampling = fields
-        return cls._make([*head, Sampling(*sampling)])
+        request = cls._make(fields)
+        return request._replace(sampling=Sampling._make(request.sampling))
 
 
 class TokenEvent(NamedTuple):
     """The token at `position` of a request.
 
     With `score_prompt`, positions 1 to `prompt_len - 1` are reported first, in order. A request with
-    `max_tokens` 0 ends with an event at `prompt_len` whose token is -1. Log-probabilities are the model's
+    `max_tokens` 0 ends with an event at `prompt_len` whose token is -1. A held request sends such an event,
+    without a finish, whenever it has caught up with its tokens. Log-probabilities are the model's
     own, before bias, penalties, temperature and filters.
     """
 

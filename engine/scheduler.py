@@ -1,7 +1,7 @@
 """Continuous batching across models. It counts tokens, blocks and pages, and never sees a tensor."""
 
 import itertools
-from bisect import bisect_right, insort
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
@@ -11,10 +11,8 @@ from .lane import Lane
 from .layout import BLOCK_TOKENS, ModelLayout
 from .pages import PagePool
 from .plan import Plan, Span, Step, StepResult
-from .request import Failure, Request, TokenEvent
+from .request import Request, TokenEvent
 from .sequence import Sequence
-
-_by_age = attrgetter("order")
 
 
 class Scheduler:
@@ -41,6 +39,23 @@ class Scheduler:
         lane = self.lanes[request.model]
         sequence = self._sequences[request.id] = Sequence(request, next(self._orders), len(lane.pools))
         lane.waiting.append(sequence)
+        lane.turns.setdefault(request.team, 0)
+        lane.arrivals += not request.held
+
+    def extend(self, request_id: int, tokens: list[int], go: bool) -> None:
+        """Give a held request more tokens. With `go`, it has all of them, and draws the next."""
+        if (sequence := self._sequences.get(request_id)) and sequence.held:
+            sequence.tokens.extend(tokens)
+            sequence.held = not go
+
+    def warm(self, model: str, spare_only: bool) -> None:
+        """Load a model ahead of its requests, unless that would hold up others or, with `spare_only`, evict any."""
+        lane = self.lanes[model]
+        starving = any(other.blocked_since_s for other in self.lanes.values())
+        roomy = self.pool.has_spare_for(lane) if spare_only else self.pool.fits(lane, 1)
+        if roomy and not (starving or lane.active or model in self.paused):
+            lane.last_used_s = lane.last_used_s if spare_only else self._clock()
+            self.pool.load_weights(lane)
 
     def abort(self, request_id: int) -> None:
         """Free a request's place and blocks, if it is still here."""
@@ -58,8 +73,12 @@ class Scheduler:
         lane.arrived = pages
         lane.loaded_for = next(self._orders)
 
-    def load_failed(self, model: str, message: str, retry: bool) -> list[Failure]:
-        """End a model's requests, and give back the pages that its load did not fill."""
+    def load_failed(self, model: str) -> None:
+        """Give back the pages that a load did not fill."""
+        self.pool.drop_weights(self.lanes[model], self.lanes[model].arrived)
+
+    def abort_all(self, model: str) -> list[int]:
+        """End a model's requests, even in mid-step, and return their ids."""
         lane = self.lanes[model]
         sequences = lane.running + lane.waiting
         for sequence in sequences:
@@ -67,8 +86,7 @@ class Scheduler:
         if lane.mid_step:
             lane.mid_step, self._unfinished = False, None
         self.pool.drop_kv(lane)  # it may have published blocks whose later layers never ran
-        self.pool.drop_weights(lane, lane.arrived)
-        return [Failure(sequence.request.id, message, retry) for sequence in sequences]
+        return [sequence.request.id for sequence in sequences]
 
     def plan(self) -> Plan:
         """Start the loads that have room, and give a step to the model that has had the least device time."""
@@ -102,11 +120,14 @@ class Scheduler:
                 event = _event(sequence, start + rows, result, row - 1)
                 finish = sequence.accept(event.token)
                 events.append(event._replace(finish=finish) if finish else event)
-            elif not sequence.request.sampling.max_tokens and start + rows == sequence.length:
-                events.append(TokenEvent(sequence.request.id, start + rows, -1, "length", sequence.cached or 0))
+            elif start + rows == sequence.length and (sequence.held or not sequence.request.sampling.max_tokens):
+                finish = None if sequence.held else "length"
+                events.append(TokenEvent(sequence.request.id, start + rows, -1, finish, sequence.cached))
             else:
                 continue
             if events[-1].finish:
+                lane = self.lanes[step.model]
+                lane.usual_output += (sequence.length - sequence.request.prompt_len - lane.usual_output) / 16
                 self._finish(sequence)
         return events
 
@@ -166,6 +187,7 @@ class Scheduler:
         """Start the first waiting sequence, if its whole prompt has room."""
         if not lane.waiting or lane.waiting[0].unseen:
             return False
+        lane.take_turns()
         sequence = lane.waiting[0]
         lane.attach_prefix(sequence)
         if not self.pool.fits(lane, lane.kv_pages_with(lane.blocks_to_prefill(sequence))):
@@ -175,7 +197,8 @@ class Scheduler:
             return False
         lane.running.append(lane.waiting.pop(0))
         lane.reserved_pages, lane.blocked_since_s = 0, None
-        if sequence.cached is None:
+        if not sequence.started:
+            sequence.started = lane.turns[sequence.request.team] = next(self._orders)
             sequence.cached = min(sequence.computed, sequence.request.prompt_len)
         return True
 
@@ -206,10 +229,10 @@ class Scheduler:
             return True
         while not self.pool.fits(lane, lane.kv_pages_with([count] * len(lane.pools))):
             candidates = (other for other in self.lanes.values() if other.running and not other.mid_step)
-            victims = max(candidates, key=lambda other: other.running[-1].order)
+            victims = max(candidates, key=lambda other: other.running[-1].started)
             victim = victims.running.pop()
             victims.release(victim, now_s)
-            insort(victims.waiting, victim, key=_by_age)
+            victims.waiting.insert(0, victim)
             self.preemptions += 1
             if victim is sequence:
                 return False
@@ -232,7 +255,7 @@ class Scheduler:
 
 
 def _event(sequence: Sequence, position: int, result: StepResult, row: int) -> TokenEvent:
-    request, cached, top = sequence.request, sequence.cached or 0, sequence.request.sampling.logprobs
+    request, cached, top = sequence.request, sequence.cached, sequence.request.sampling.logprobs
     if top is None:
         return TokenEvent(request.id, position, result.tokens[row], None, cached)
     best = list(zip(result.top_tokens[row][:top], result.top_logprobs[row][:top], strict=True))

@@ -13,7 +13,9 @@ class Sequence:
     def __init__(self, request: Request, order: int, groups: int) -> None:
         sampling = request.sampling
         self.request = request
-        self.order = order  # older requests win every contest for memory
+        self.order = order  # of arrival
+        self.started = 0  # the order of first admission, in which sequences win every contest for memory
+        self.held = request.held
         self.tokens = array("i", request.tokens)
         self.computed = 0  # positions whose KV is written, or queued to be
         self.unseen = 0  # tokens whose draw is queued, and which are not yet in `tokens`
@@ -21,7 +23,7 @@ class Sequence:
         self.tables = [array("i") for _ in range(groups)]
         self.first_held = [0] * groups  # earlier table entries have slid out of the window
         self.published = 0  # leading blocks that the prefix cache knows of
-        self.cached: int | None = None  # prompt tokens found in the cache when first admitted
+        self.cached = 0  # prompt tokens found in the cache when first admitted
         self.unscored = 0 if sampling.score_prompt else request.prompt_len - 1  # next row that scores its successor
         self.done = False
         self.stop_tokens = frozenset(sampling.stop_tokens)
@@ -38,14 +40,15 @@ class Sequence:
     @property
     def wants_token(self) -> bool:
         """Whether the token limit allows another draw."""
-        return self.length - self.request.prompt_len < self.request.sampling.max_tokens
+        return not self.held and self.length - self.request.prompt_len < self.request.sampling.max_tokens
 
     def block_keys(self, blocks: int) -> list[bytes]:
         """Prefix-cache keys for at least the first `blocks` blocks. Each one covers all tokens up to its end."""
         keys = self._keys
         for start in range(len(keys) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
             content = self.tokens[start : start + BLOCK_TOKENS].tobytes()
-            keys.append(hashlib.blake2b((keys[-1] if keys else b"") + content, digest_size=16).digest())
+            before = keys[-1] if keys else hashlib.blake2b(self.request.team.encode()).digest()
+            keys.append(hashlib.blake2b(before + content, digest_size=16).digest())
         return keys
 
     def accept(self, token: int) -> Finish | None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -23,8 +24,8 @@ log = structlog.get_logger()
 class EngineServer:
     """Owns the engine's thread, where frames are also read and written, so that tokens cross no other.
 
-    A gateway sends ["add", requests] and ["abort", ids], and gets [events, failures]. Its requests end with its
-    connection. `changed` is called on the engine's thread when weights have come or gone.
+    A gateway sends ["add", requests], ["extend", [[id, tokens, go]]] and ["abort", ids], and gets [events, failures].
+    Its requests end with its connection. `changed` is called on the engine's thread when weights have come or gone.
     """
 
     def __init__(self, device: Device, host: str, secret: bytes, changed: Callable[[], object]) -> None:
@@ -36,6 +37,8 @@ class EngineServer:
         self._changed = changed
         self._owners: dict[int, FrameStream] = {}
         self._scheduled = False
+        self.frames = 0  # read and sent
+        self.step_began_s: float | None = None
         threading.Thread(target=self._loop.run_forever, name="engine", daemon=True).start()
         listening = self._loop.create_server(
             lambda: FrameStream(secret, self._read, self._drop, accepted=True), host, 0
@@ -56,11 +59,14 @@ class EngineServer:
 
     def _read(self, stream: FrameStream, frame: Any) -> None:
         kind, items = frame
+        self.frames += 1
         for item in items:
             if kind == "add":
                 request = Request.from_frame(item)
                 self._owners[request.id] = stream
                 self._engine.add(request)
+            elif kind == "extend":
+                self._engine.scheduler.extend(*item)
             elif self._owners.pop(item, None):
                 self._engine.abort(item)
         self._schedule()
@@ -75,17 +81,19 @@ class EngineServer:
 
     def _step(self) -> None:
         self._scheduled = False
-        changes = self._engine.changes
+        changes, self.step_began_s = self._engine.changes, time.monotonic()
         try:
             events, failures = self._engine.step()
         except Exception:  # the device's state is unknown; gateways resume the requests on a new worker
             log.exception("a step failed, so this worker exits")
             os._exit(1)
+        self.step_began_s = None
         frames: defaultdict[FrameStream | None, tuple[list, list]] = defaultdict(lambda: ([], []))
         for event in events:
             frames[(self._owners.pop if event.finish else self._owners.get)(event.request, None)][0].append(event)
         for failure in failures:
             frames[self._owners.pop(failure.request, None)][1].append(failure)
+        self.frames += len(frames)
         for stream, frame in frames.items():
             if stream:
                 stream.send(frame)

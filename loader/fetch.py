@@ -54,14 +54,22 @@ class Fetcher:
                 checkpoint_id, source, recipe, Conversion(recipe.tensors, weights, self._chunk_bytes), progress
             )
 
-    def copy(self, checkpoint_id: str, peers: Sequence[Peer], progress: Progress) -> Index | None:
-        """Copy from the first peer that has an intact copy. None if none has."""
+    def copy(self, checkpoint_id: str, peers: Sequence[Peer], progress: Progress | None) -> Index | None:
+        """Copy from the first peer that has an intact copy. None if none has. Without `progress`, leave the data."""
         for peer in peers:
             try:
-                with closing(Dialer(peer, self._secret, timeout_s=_PEER_TIMEOUT_S)) as dialer, self.meter.moving():
-                    return self._copy(checkpoint_id, dialer, progress)
+                with closing(Dialer(peer, self._secret, timeout_s=_PEER_TIMEOUT_S)) as dialer:
+                    encoded, files = dialer.call("describe", checkpoint_id, progress is not None)
+                    index = Index.decode(encoded, f"the peer's copy of {checkpoint_id}")
+                    if index.id != checkpoint_id or checksum(files) != index.files_checksum:
+                        raise Damaged("The peer sent the wrong index or files.")
+                    if progress:
+                        self._copy_data(index, files, dialer, progress)
+                    else:
+                        self._ssd.describe(index, files)
+                    return index
             except (OSError, LoaderError) as error:
-                log.info("peer_skipped", peer=peer, checkpoint=checkpoint_id, reason=str(error))
+                log.debug("peer_skipped", peer=peer, checkpoint=checkpoint_id, reason=str(error))
         return None
 
     def _store(
@@ -88,20 +96,15 @@ class Fetcher:
         self.meter.add(size)
         return index
 
-    def _copy(self, checkpoint_id: str, peer: Dialer, progress: Progress) -> Index:
-        encoded, files = peer.call("describe", checkpoint_id)
-        index = Index.decode(encoded, f"the peer's copy of {checkpoint_id}")
-        if index.id != checkpoint_id or checksum(files) != index.files_checksum:
-            raise Damaged("The peer sent the wrong index or files.")
-        chunks = map_ahead(lambda i: peer.call("chunk", checkpoint_id, i), range(len(index.chunks)), _PEER_STREAMS)
-        with self._ssd.draft(checkpoint_id, index.stored_bytes) as draft, closing(chunks):
+    def _copy_data(self, index: Index, files: bytes, peer: Dialer, progress: Progress) -> None:
+        chunks = map_ahead(lambda i: peer.call("chunk", index.id, i), range(len(index.chunks)), _PEER_STREAMS)
+        with self._ssd.draft(index.id, index.stored_bytes) as draft, closing(chunks), self.meter.moving():
             for expected, data in zip(index.chunks, chunks, strict=True):
                 if draft.append(np.frombuffer(data, np.uint8), expected.packed) != expected:
                     raise Damaged("A chunk from the peer fails its checksum.")
                 progress("copy", draft.nbytes, index.stored_bytes)
             self._ssd.publish(draft, index, files)
         self.meter.add(index.checkpoint.size_bytes)
-        return index
 
     def _should_pack(self) -> bool:
         try:

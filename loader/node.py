@@ -67,7 +67,8 @@ class NodeLoader:
         self._chunk_bytes = chunk_bytes
         self._popularity = Popularity()
         self._fetching: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._origins: dict[str, tuple[Planner, Sequence[Peer]]] = {}
+        self._planners: dict[str, Planner] = {}
+        self.peers: Sequence[Peer] = ()  # other nodes' loaders, which are tried before a source
         self._last_loads: dict[str, dict[str, Any]] = {}
         self._dram_meter = Meter(window_s=10.0)
         self.peer_address: Peer | None = None
@@ -102,7 +103,6 @@ class NodeLoader:
         *,
         known: str | None = None,
         progress: Progress | None = None,
-        peers: Sequence[Peer] = (),
     ) -> Checkpoint:
         """The checkpoint of a source's present revision: the stored one, a peer's, or a new conversion.
 
@@ -117,18 +117,32 @@ class NodeLoader:
                 if known is None:
                     raise
                 with self._fetching[known]:
-                    if (index := self._ssd.find(known) or self._fetcher.copy(known, peers, report)) is None:
+                    if (index := self._ssd.find(known) or self._fetcher.copy(known, self.peers, report)) is None:
                         raise
             else:
                 name = checkpoint_id(opened.location, opened.revision, variant, self._chunk_bytes)
                 with self._fetching[name]:
                     if (index := self._ssd.find(name)) is None:
                         self._popularity.use(name)
-                        index = self._fetcher.copy(name, peers, report) or self._fetcher.convert(
+                        index = self._fetcher.copy(name, self.peers, report) or self._fetcher.convert(
                             name, opened, planner, report
                         )
-        self._origins[index.id] = planner, peers
+        self._planners[index.id] = planner
         return index.checkpoint
+
+    def introduce(self, checkpoint_id: str) -> Checkpoint:
+        """A checkpoint that this node or a peer has prepared. Its data stays where it is until it is needed."""
+        if index := self._ssd.find(checkpoint_id):
+            return index.checkpoint
+        with self._fetching[checkpoint_id]:
+            index = self._ssd.find(checkpoint_id) or self._fetcher.copy(checkpoint_id, self.peers, None)
+            return (index or self._ssd.index(checkpoint_id)).checkpoint
+
+    def fetch(self, checkpoint_id: str) -> None:
+        """Bring a checkpoint's data to SSD."""
+        index = self._ssd.index(self.introduce(checkpoint_id).id)
+        if not self._ssd.has_data(checkpoint_id):
+            self._refetch(index, Damaged("It was evicted."))
 
     def files(self, checkpoint_id: str) -> dict[str, bytes]:
         """The recipe's files, verified."""
@@ -158,7 +172,7 @@ class NodeLoader:
             with self._fetching[checkpoint_id]:
                 self._ssd.remove(checkpoint_id)
         self._popularity.forget(checkpoint_id)
-        self._origins.pop(checkpoint_id, None)
+        self._planners.pop(checkpoint_id, None)
         self._last_loads.pop(checkpoint_id, None)
 
     def retain(self, ids: Iterable[str]) -> None:
@@ -267,12 +281,12 @@ class NodeLoader:
                 return index  # another thread has done it
             if self._ssd.has_data(name):
                 log.warning("checkpoint_damaged", checkpoint=name, reason=str(cause))
-            planner, peers = self._origins.get(name, (None, ()))
+            planner = self._planners.get(name)
             try:
                 recipe = Recipe(stale.plans, image.meta, msgpack.unpackb(self._ssd.read_files(stale)))
             except Damaged:
                 recipe = None
-            if index := self._fetcher.copy(name, peers, arrived):
+            if index := self._fetcher.copy(name, self.peers, arrived):
                 return index
             source = self._sources.open(stale.location, revision=image.revision)
             if source.revision != image.revision:

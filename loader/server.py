@@ -47,9 +47,9 @@ def serve_worker(loader: "NodeLoader", pool: OwnedPool, channel: Channel) -> Non
 def serve_peer(ssd: SsdStore, channel: Channel) -> None:
     """Serve what is on SSD, as stored. The peer verifies it."""
 
-    def describe(checkpoint_id: str) -> tuple[bytes, bytes]:
+    def describe(checkpoint_id: str, with_data: bool) -> tuple[bytes, bytes]:
         index = ssd.index(checkpoint_id)
-        if not ssd.has_data(checkpoint_id):
+        if with_data and not ssd.has_data(checkpoint_id):
             raise Damaged(f"Checkpoint {checkpoint_id} has been evicted from this node.")
         return index.encode(), ssd.read_files(index)
 

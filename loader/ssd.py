@@ -158,15 +158,20 @@ class SsdStore:
         """The data comes last, so a crash at any point leaves nothing, or a checkpoint that looks evicted."""
         os.fsync(draft.file.fileno())
         os.posix_fadvise(draft.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self.describe(index, files)
+        with self._lock:
+            (self._drafts.pop(index.id) / DATA).replace(self._checkpoints / index.id / DATA)
+            self._sizes[index.id] = self._sizes.pop(draft)
+
+    def describe(self, index: Index, files: bytes) -> None:
+        """Store all of a checkpoint but its data, as if that had been evicted."""
         folder = self._checkpoints / index.id
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(folder / FILES, files, draft.folder)
-            write_atomically(folder / INDEX, index.encode(), draft.folder)
-            with self._lock:
-                (self._drafts.pop(index.id) / DATA).replace(folder / DATA)
-                self._indexes[index.id] = index
-                self._sizes[index.id] = self._sizes.pop(draft)
+            with self.scratch() as scratch:
+                write_atomically(folder / FILES, files, scratch)
+                write_atomically(folder / INDEX, index.encode(), scratch)
+            self._indexes[index.id] = index
         except OSError:
             if index.id not in self._indexes:
                 self.remove(index.id)

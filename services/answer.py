@@ -97,7 +97,7 @@ def _too_long(model: ServedModel, need: str) -> MeshError:
 class Answer:
     """A running question. Building one raises MeshError if the model cannot take it. It must be closed."""
 
-    def __init__(self, links: Links, model: ServedModel, question: Question, request_id: str) -> None:
+    def __init__(self, links: Links, model: ServedModel, question: Question, team: str, request_id: str) -> None:
         self.model = model
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in question.prompts)
         self.completion_tokens = 0
@@ -107,7 +107,7 @@ class Answer:
         self._began_s = time.monotonic()
         limited = [(prompt.tokens, self._limit(prompt)) for prompt in question.prompts]
         choices = [(tokens, sampling._replace(choice=i)) for tokens, sampling in limited for i in range(question.n)]
-        self._generation = Generation(links, model, choices)
+        self._generation = Generation(links, model, team, choices)
         self._open = {
             index: Detokenizer(model.text.vocabulary, question.stops, question.opens_text)
             for index in range(len(choices))

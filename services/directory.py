@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import structlog
 from ray.exceptions import RayError, RayTaskError
 
-from ..actors.pool import cause_of
+from ..actors.supervision import cause_of
 from ..actors.waiting import Changes, spawn
-from ..control.state import MeshError, ModelRoute, Routes, unknown_model
+from ..control.state import NO_ROUTES, MeshError, ModelRoute, Routes, unknown_model
 from .tokenizer import ModelText
 
 log = structlog.get_logger()
@@ -29,12 +29,12 @@ class Directory:
     """Follows the controller. A model's tokenizer is loaded as soon as the model appears."""
 
     def __init__(self, controller: Any) -> None:
-        self.routes = Routes(False, {}, {}, {})
+        self.routes = NO_ROUTES
         self.changes = Changes()
-        self.on_change: Callable[[], None] = lambda: None
+        self.listeners: list[Callable[[], None]] = []
         self.controller = controller
         self._texts: dict[str, asyncio.Task[ModelText]] = {}
-        self._version: int | None = None
+        self._serial = (0, 0)
         spawn(self._follow())
 
     @property
@@ -60,6 +60,10 @@ class Directory:
                 raise error.cause from None
             raise MeshError(503, f"The controller could not answer: {cause_of(error)}") from None
 
+    def tell(self, method: str, *arguments: Any) -> None:
+        """Call the controller without waiting, for news that it can do without."""
+        getattr(self.controller, method).options(max_task_retries=0).remote(*arguments)
+
     async def change(self, method: str, *arguments: Any) -> None:
         """Call the controller, and return when this gateway serves the result."""
         await self.ask(method, *arguments)
@@ -68,19 +72,22 @@ class Directory:
     async def _follow(self) -> None:
         while True:
             try:
-                self._apply(*await self.controller.routes.remote(self._version))
+                self._apply(*await self.controller.routes.remote(self._serial))
             except RayError:
                 await asyncio.sleep(_RETRY_S)
 
-    def _apply(self, version: int, routes: Routes) -> None:
-        overtaken = self._version is not None and 0 < self._version - version < 1 << 20
-        self._version = self._version if overtaken else version
-        if overtaken or (self.routes.started and not routes.started):  # a new controller has not caught up yet
+    def _apply(self, serial: tuple[int, int], routes: Routes) -> None:
+        """A table from a stale controller is ignored, and so is one from a successor that has not caught up."""
+        if serial <= self._serial:
+            return
+        self._serial = serial
+        if self.routes.started and not routes.started:
             return
         self.routes = routes
         self._texts = {route.checkpoint: self._text(route.checkpoint) for route in routes.models.values()}
         self.changes.note()
-        self.on_change()
+        for listener in self.listeners:
+            listener()
 
     def _text(self, checkpoint: str) -> asyncio.Task[ModelText]:
         text = self._texts.get(checkpoint)

@@ -1,7 +1,9 @@
 """A request is its tokens: the gateway keeps them, so that any worker can go on where another stopped."""
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import structlog
 
@@ -22,30 +24,46 @@ class Choice:
 
     def __init__(self, generation: "Generation", index: int, prompt: Sequence[int], sampling: Sampling) -> None:
         self.index = index
+        self.model = generation.model
         self.tokens = list(prompt)
         self.prompt_len = len(prompt)
         self.sampling = sampling
         self.done = False
+        self.queued = False  # it counts against the bound on waiting sequences
         self.attempts = 0
         self.fruitless = 0
         self.running: tuple[Link, int] | None = None
+        self.migrating = False
+        self.on_change: Callable[[], None] | None = None
         self._generation = generation
         self._next_position = 1 if sampling.score_prompt else len(prompt)
+
+    @property
+    def streaming(self) -> bool:
+        """Whether it has begun to answer."""
+        return len(self.tokens) > self.prompt_len
 
     def request(self) -> Request:
         """What an attempt needs to go on from here."""
         sampling = self.sampling._replace(score_prompt=self._next_position < self.prompt_len)
-        return Request(0, self._generation.model.route.checkpoint, self.tokens, self.prompt_len, sampling)
+        return Request(0, self.model.route.checkpoint, self.tokens, self.prompt_len, sampling, self._generation.team)
+
+    def continue_on(self, link: Link, attempt: int) -> None:
+        """Take tokens from this attempt from now on, and end the last."""
+        if self.running:
+            self.running[0].abort(self.running[1])
+        self.running, link.attempts[attempt] = (link, attempt), self
 
     def receive(self, event: TokenEvent) -> None:
-        if event.position != self._next_position:
-            return  # a resumed attempt scores the prompt from its start
+        if event.position != self._next_position or (event.token < 0 and not event.finish):
+            return  # a resumed attempt scores the prompt from its start, and a held one says when it has caught up
         self._next_position += 1
         self.fruitless = 0
         if event.position >= self.prompt_len and event.token >= 0:
             self.tokens.append(event.token)
         self.done = event.finish is not None
         self._generation.deliver(self, event)
+        self._changed()
 
     def fail(self, failure: Failure) -> None:
         self._generation.fail(failure)
@@ -53,34 +71,42 @@ class Choice:
     def lose(self) -> None:
         self.running = None
         self._generation.resume(self)
+        self._changed()
 
     def stop(self) -> None:
         """End here, and free the worker's slot and blocks."""
         self.done = True
         if self.running:
             self.running[0].abort(self.running[1])
+        self._changed()
+
+    def _changed(self) -> None:
+        if self.on_change:
+            self.on_change()
 
 
 class Generation:
     """All choices of one request. Every token is delivered once and in order, whatever happens to workers."""
 
-    def __init__(self, links: Links, model: ServedModel, prompts: Sequence[tuple[Sequence[int], Sampling]]) -> None:
-        self.model = model
+    def __init__(
+        self, links: Links, model: ServedModel, team: str, prompts: Sequence[tuple[Sequence[int], Sampling]]
+    ) -> None:
+        self.model, self.team = model, team
         self.choices = [Choice(self, index, *prompt) for index, prompt in enumerate(prompts)]
         self._links = links
         self._events: list[tuple[Choice, TokenEvent]] = []
         self._error: MeshError | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._resuming: asyncio.Task | None = None
+        self._began_s = self._placed_s = time.monotonic()
+        self._decision: asyncio.Task | None = None
 
     async def start(self) -> None:
-        """Give every choice that lacks one an attempt. They go to one worker, where they share their prefix."""
-        link = await self._links.choose(self.model)
-        choices = [choice for choice in self.choices if not choice.done and not choice.running]
-        for choice, attempt in zip(choices, link.submit([(c.request(), c) for c in choices]), strict=True):
-            choice.running = link, attempt
-            choice.attempts += 1
-            choice.fruitless += 1
+        """Raises a 429 if too many sequences are waiting already."""
+        self._links.backlog.enter(self.model.name, self.team, len(self.choices))
+        for choice in self.choices:
+            choice.queued = True
+        await self._attempt()
 
     async def events(self) -> list[tuple[Choice, TokenEvent]]:
         """The tokens that have come since the last call, waiting for one if need be. Raises MeshError."""
@@ -98,14 +124,19 @@ class Generation:
             self._resuming.cancel()
         for choice in self.choices:
             choice.stop()
+            self._dequeue(choice)
 
     def deliver(self, choice: Choice, event: TokenEvent) -> None:
         self._events.append((choice, event))
+        self._dequeue(choice)
+        if self._decision:
+            self._decision.add_done_callback(partial(self._report, time.monotonic() - self._placed_s))
+            self._decision = None
         self._wake()
 
     def fail(self, failure: Failure) -> None:
         if failure.retry:
-            spawn(self._links.directory.ask("refresh_model", self.model.name))
+            self._links.directory.tell("refresh_model", self.model.name)
         message = f"The source of {self.model.name!r} has changed and is being converted again. Retry soon."
         self._end(MeshError(503, message if failure.retry else failure.message, "model_not_ready"))
 
@@ -116,9 +147,28 @@ class Generation:
             log.warning("resuming a request", model=self.model.name, attempt=choice.attempts + 1)
             self._resuming = spawn(self._restart())
 
+    async def _attempt(self) -> None:
+        """Give every choice that lacks one an attempt. They go to one worker, where they share their prefix."""
+        self._placed_s = time.monotonic()
+        link, self._decision = await self._links.choose(self.model, self.team, self.choices[0].tokens)
+        choices = [choice for choice in self.choices if not choice.done and not choice.running]
+        for choice, attempt in zip(choices, link.submit([(c.request(), c) for c in choices]), strict=True):
+            choice.continue_on(link, attempt)
+            choice.attempts += 1
+            choice.fruitless += 1
+
+    def _report(self, seconds: float, decision: asyncio.Task) -> None:
+        if placed := decision.result():
+            self._links.directory.tell("took", placed[0], seconds)
+
+    def _dequeue(self, choice: Choice) -> None:
+        if choice.queued:
+            choice.queued = False
+            self._links.backlog.leave(self.model.name, self.team, time.monotonic() - self._began_s)
+
     async def _restart(self) -> None:
         try:
-            await self.start()
+            await self._attempt()
         except MeshError as error:
             self._end(error)
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,18 +21,19 @@ _PR_SET_CHILD_SUBREAPER = 36
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run_contained(main: Callable[[Path], int]) -> int:
+def run_contained(main: Callable[[Path], int], grace_s: float = 0.0) -> int:
     """Run `main` in a child with a scratch folder, and return its exit status, or 0 after a signal to end.
 
-    Parent and child watch each other through pipes. Each adopts orphans, so whichever is left can find and kill
+    Parent and child watch each other. Each adopts orphans, so whichever is left can find and kill
     every descendant. The child has its own session, where a kill of the parent's group does not reach it.
+    With `grace_s`, `main` first gets a KeyboardInterrupt and that long to end what is not among its descendants.
     """
     scratch = Path(tempfile.mkdtemp(prefix="embermesh-", dir="/tmp"))  # a short path, as Unix sockets go in it
     parent_alive, held_by_parent = os.pipe()
     _adopt_orphans()
     if not (child := os.fork()):
         os.close(held_by_parent)
-        _run_child(main, scratch, parent_alive)
+        _run_child(main, scratch, parent_alive, grace_s)
     for number in _ENDING_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup means what it says
             signal.signal(number, signal.default_int_handler)
@@ -43,26 +45,37 @@ def run_contained(main: Callable[[Path], int]) -> int:
     finally:
         for number in _ENDING_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
+        if grace_s:
+            os.close(held_by_parent)
+            with suppress(psutil.Error):
+                psutil.Process(child).wait(grace_s)
         _clean_up(scratch)
 
 
-def _run_child(main: Callable[[Path], int], scratch: Path, parent_alive: int) -> NoReturn:
+def _run_child(main: Callable[[Path], int], scratch: Path, parent_alive: int, grace_s: float) -> NoReturn:
     def follow_parent() -> None:
         select.select([parent_alive], [], [])
+        if grace_s:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(grace_s)
         _clean_up(scratch)
         os._exit(1)
 
     status = 1
     try:
         os.setsid()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         _adopt_orphans()
         threading.Thread(target=follow_parent, daemon=True).start()
         status = main(scratch)
+    except KeyboardInterrupt:
+        status = 0
     except BaseException:
         traceback.print_exc()
     finally:
+        _clean_up(scratch)
         sys.stdout.flush()
-        os._exit(status)  # Ray's exit handlers take seconds, and the parent ends what they would
+        os._exit(status)  # Ray's exit handlers take seconds, and have nothing left to end
 
 
 def _adopt_orphans() -> None:

@@ -6,9 +6,12 @@ import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from ..actors.waiting import spawn
 from ..comms.frames import FrameStream
+from ..control.affinity import Affinity
+from ..control.backlog import Backlog
 from ..control.state import MeshError
 from ..engine.request import Failure, Request, TokenEvent
 from .directory import Directory, ServedModel
@@ -49,6 +52,10 @@ class Link:
         self.stream.send(("add", requests))
         return [request.id for request in requests]
 
+    def extend(self, attempt: int, tokens: Sequence[int], go: bool) -> None:
+        """Give a held attempt more tokens. With `go`, it starts drawing."""
+        self.stream.send(("extend", [(attempt, tokens, go)]))
+
     def abort(self, attempt: int) -> None:
         """End an attempt, if it is still running. None of its tokens is delivered afterwards."""
         if self.attempts.pop(attempt, None):
@@ -69,61 +76,86 @@ class Link:
             receiver.lose()
 
 
+class Placed(NamedTuple):
+    """Where an attempt goes, and the number of the controller's decision if there was one."""
+
+    link: Link
+    decision: asyncio.Task[tuple[int, str] | None] | None
+
+
 class Links:
     """Connects to workers as they are needed, and hangs up on those that the controller no longer lists."""
 
-    def __init__(self, directory: Directory, secret: bytes) -> None:
+    def __init__(self, directory: Directory, secret: bytes, max_waiting: int) -> None:
         self.directory = directory
+        self.backlog = Backlog(max_waiting)
         self._secret = secret
+        self._affinity = Affinity()
         self._links: dict[Address, Link] = {}
-        self._connecting = asyncio.Lock()
-        directory.on_change = self._drop_unlisted
+        self._connecting: dict[Address, asyncio.Task[None]] = {}
+        directory.listeners.append(self._drop_unlisted)
 
-    async def choose(self, model: ServedModel) -> Link:
+    async def choose(self, model: ServedModel, team: str, tokens: Sequence[int]) -> Placed:
         """An open link to the worker for a new attempt. Waits for a worker, if there is none."""
         deadline_s = time.monotonic() + _WORKER_WAIT_S
         while time.monotonic() < deadline_s:
             version = self.directory.changes.version
-            worker = await self._pick(model)
-            if (address := self.directory.routes.workers.get(worker or "")) is None:
+            worker, decision = await self._pick(model, team, tokens)
+            if worker is None:
                 await self.directory.changes.after(version, _SHUN_S)
-            elif link := await self._connect(address):
-                return link
+            elif link := await self.connect(worker):
+                return Placed(link, decision)
         raise MeshError(503, f"No worker has been able to serve {model.name!r} for {_WORKER_WAIT_S:.0f} s.")
 
-    async def _pick(self, model: ServedModel) -> str | None:
-        routes, checkpoint = self.directory.routes, model.route.checkpoint
+    def existing(self, worker: str) -> Link | None:
+        """The last link to a worker, open or not."""
+        return self._links.get(self.directory.routes.workers.get(worker, ("", 0)))
+
+    async def connect(self, worker: str) -> Link | None:
+        """An open link to a worker, or None if it cannot be reached."""
+        address, link = self.directory.routes.workers.get(worker), self.existing(worker)
+        if address and (link is None or (link.closed_at_s and not self._shunned(worker))):
+            if address not in self._connecting:
+                self._connecting[address] = spawn(self._open(address))
+            await asyncio.shield(self._connecting[address])
+            link = self.existing(worker)
+        return None if link is None or link.closed_at_s else link
+
+    async def _pick(self, model: ServedModel, team: str, tokens: Sequence[int]) -> tuple[str | None, Any]:
+        routes, checkpoint, decision = self.directory.routes, model.route.checkpoint, None
         route = routes.models.get(model.name)
         if route is None or route.checkpoint != checkpoint:
             raise MeshError(503, f"The model {model.name!r} was removed or replaced. Send the request again.")
-        able = [worker for worker in route.able if not self._shunned(routes.workers[worker])]
+        avoid = [worker for worker in route.able if self._shunned(worker)]
+        able = [worker for worker in route.able if worker not in avoid]
         warm = [worker for worker in route.warm if worker in able]
-        if not warm and len(able) > 1:
-            with suppress(MeshError, TimeoutError):
-                placed = await asyncio.wait_for(self.directory.ask("place", checkpoint), _PLACEMENT_TIMEOUT_S)
-                warm = [placed] if placed in able else []
-        return min(warm or able, key=lambda worker: self._load(routes.workers[worker]), default=None)
+        if able and not warm:
+            decision = spawn(self._place(checkpoint, len(tokens), avoid))
+            if len(able) > 1 and (placed := await asyncio.shield(decision)) and placed[1] in able:
+                warm = [placed[1]]
+        if len(able) < 2:
+            return next(iter(able), None), decision
+        loads = {worker: len(link.attempts) if (link := self.existing(worker)) else 0 for worker in warm or able}
+        return self._affinity.choose(checkpoint + team, tokens, loads), decision
 
-    async def _connect(self, address: Address) -> Link | None:
-        async with self._connecting:
-            link = self._links.get(address)
-            if link is None or (link.closed_at_s and not self._shunned(address)):
-                link = Link(self._secret)
-                try:
-                    async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-                        await asyncio.get_running_loop().create_connection(lambda: link.stream, *address)
-                except OSError:
-                    link.closed_at_s = time.monotonic()
-                self._links[address] = link
-                self._drop_unlisted()
-            return None if link.closed_at_s or address not in self._links else link
+    async def _place(self, checkpoint: str, tokens: int, avoid: list[str]) -> tuple[int, str] | None:
+        with suppress(MeshError, TimeoutError):
+            return await asyncio.wait_for(self.directory.ask("place", checkpoint, tokens, avoid), _PLACEMENT_TIMEOUT_S)
 
-    def _load(self, address: Address) -> int:
-        return len(self._links[address].attempts) if address in self._links else 0
+    async def _open(self, address: Address) -> None:
+        link = Link(self._secret)
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                await asyncio.get_running_loop().create_connection(lambda: link.stream, *address)
+        except OSError:
+            link.closed_at_s = time.monotonic()
+        self._links[address] = link
+        del self._connecting[address]
+        self._drop_unlisted()
 
-    def _shunned(self, address: Address) -> bool:
-        closed_at_s = self._links[address].closed_at_s if address in self._links else None
-        return closed_at_s is not None and time.monotonic() - closed_at_s < _SHUN_S
+    def _shunned(self, worker: str) -> bool:
+        link = self.existing(worker)
+        return bool(link and link.closed_at_s and time.monotonic() - link.closed_at_s < _SHUN_S)
 
     def _drop_unlisted(self) -> None:
         for address in self._links.keys() - set(self.directory.routes.workers.values()):

@@ -5,6 +5,8 @@ import secrets
 import socket
 from pathlib import Path
 
+HEAD = "node:__internal_head__"  # the resource that only Ray's head node has
+
 _INGRESS_PORTS = 50
 
 
@@ -35,31 +37,35 @@ def quiet_environment(scratch: Path, token_path: Path) -> dict[str, str]:
     in its home. So Ray gets `scratch` as its home, and actors get the real one back through their runtime_env.
     """
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    first_port = 20_000 + secrets.randbelow(100) * 2 * _INGRESS_PORTS
     return {
         "HOME": str(scratch),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is loopback
         "RAY_AUTH_MODE": "token",  # two of Serve's sockets bind every interface
         "RAY_AUTH_TOKEN_PATH": str(token_path),
-        "RAY_DEDUP_LOGS_ALLOW_REGEX": "^timestamp=",
-        "RAY_DEDUP_LOGS_SKIP_REGEX": r"^(INFO |  • |$)|actor_id\b|RayDeprecationWarning",  # Serve's greetings
-        "RAY_COLOR_PREFIX": "0",
         "RAY_worker_niceness": "0",  # or any other program would take the cores from the engine
         "RAY_memory_monitor_refresh_ms": "0",  # it counts shared weights once per process, and kills workers for it
-        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         # Whenever one of Ray's timers wakes a process, it takes a core from a step on a CPU.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
         "RAY_event_stats": "0",
         "RAY_task_events_report_interval_ms": "0",
         "RAY_raylet_report_resources_period_milliseconds": "1000",
+    }
+
+
+def mesh_environment(scratch: Path) -> dict[str, str]:
+    """The variables for the launcher and all its actors, Serve's included, on any cluster."""
+    first_port = 20_000 + secrets.randbelow(100) * 2 * _INGRESS_PORTS
+    return {
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
         "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",  # or a reload would cut streams after two minutes
         "RAY_SERVE_PORT_QUARANTINE_S": "60",  # which would otherwise be as long
+        "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "0.1",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0.1",
         "RAY_SERVE_HAPROXY_NBTHREAD": str(min(max((os.cpu_count() or 1) // 4, 1), 4)),
         "RAY_SERVE_HAPROXY_LOG_TARGET": str(scratch / "syslog"),
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
@@ -77,6 +83,10 @@ def quiet_environment(scratch: Path, token_path: Path) -> dict[str, str]:
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first_port + _INGRESS_PORTS),
         "RAY_SERVE_DIRECT_INGRESS_MIN_GRPC_PORT": str(first_port + _INGRESS_PORTS),
         "RAY_SERVE_DIRECT_INGRESS_MAX_GRPC_PORT": str(first_port + 2 * _INGRESS_PORTS),
+        "RAY_DEDUP_LOGS_ALLOW_REGEX": "^timestamp=",
+        "RAY_DEDUP_LOGS_SKIP_REGEX": r"^(INFO |  • |$)|actor_id\b|RayDeprecationWarning",  # Serve's greetings
+        "RAY_COLOR_PREFIX": "0",
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
         "TOKENIZERS_PARALLELISM": "false",

@@ -19,6 +19,12 @@ class Eviction(Section):
     to: Literal["dram", "ssd", "remote"]
 
 
+class Drain(Section):
+    """Names a worker."""
+
+    worker: str
+
+
 def admin_routes(directory: Directory) -> list[Route]:
     """Each one answers when its work is done."""
 
@@ -43,6 +49,11 @@ def admin_routes(directory: Directory) -> list[Route]:
         await directory.change("evict", eviction.model, eviction.to)
         return json_response(eviction.model_dump())
 
+    async def drain(request: Request) -> Response:
+        worker, draining = (await read_body(request, Drain)).worker, request.scope["path"] == "/admin/drain"
+        await directory.change("drain", worker, draining)
+        return json_response({"worker": worker, "draining": draining})
+
     async def stop(_: Request) -> Response:
         response = json_response({"stopping": True})
         response.background = BackgroundTask(directory.ask, "stop")
@@ -54,5 +65,7 @@ def admin_routes(directory: Directory) -> list[Route]:
         Route("/admin/models", add_model, methods=["POST"]),
         Route("/admin/models/{name:path}", remove_model, methods=["DELETE"]),
         Route("/admin/evict", evict, methods=["POST"]),
+        Route("/admin/drain", drain, methods=["POST"]),
+        Route("/admin/undrain", drain, methods=["POST"]),
         Route("/admin/stop", stop, methods=["POST"]),
     ]

@@ -51,5 +51,6 @@ def error_body(error: MeshError) -> dict[str, Any]:
 
 def error_response(error: MeshError) -> Response:
     """An error, with the header that its status calls for."""
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+    retry = {"Retry-After": str(error.retry_after_s)}
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: retry, 503: retry}
     return json_response(error_body(error), error.status, headers.get(error.status))

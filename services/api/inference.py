@@ -22,13 +22,13 @@ def inference_routes(links: Links) -> list[Route]:
         body = await read_body(request, ChatBody)
         model = await directory.find(body.model)
         dialect = Chat(body, model)
-        return Reply(links, model, dialect, await dialect.question())
+        return Reply(links, model, dialect, await dialect.question(), request.user)
 
     async def complete(request: Request) -> Response:
         body = await read_body(request, CompletionBody)
         model = await directory.find(body.model)
         dialect = Completion(body, model)
-        return Reply(links, model, dialect, await dialect.question())
+        return Reply(links, model, dialect, await dialect.question(), request.user)
 
     async def list_models(_: Request) -> Response:
         return json_response({"object": "list", "data": [_card(*item) for item in directory.routes.models.items()]})

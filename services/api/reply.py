@@ -25,7 +25,7 @@ class Reply(Response):
     Ray Serve cancels the call when the client hangs up, which closes the answer.
     """
 
-    def __init__(self, links: Links, model: ServedModel, dialect: Dialect, question: Question) -> None:
+    def __init__(self, links: Links, model: ServedModel, dialect: Dialect, question: Question, team: str) -> None:
         super().__init__()
         self._dialect = dialect
         self._head = {
@@ -33,7 +33,7 @@ class Reply(Response):
             "created": int(time.time()),
             "model": model.name,
         }
-        self._answer = Answer(links, model, question, self._head["id"])
+        self._answer = Answer(links, model, question, team, self._head["id"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with closing(self._answer):

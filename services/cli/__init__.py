@@ -15,6 +15,7 @@ app.command()(serve.serve)
 app.add_typer(models.app, name="models")
 app.command()(status.status)
 app.command()(chat.chat)
+app.command()(serve.drain)
 app.command()(bench.bench)
 app.command()(serve.stop)
 

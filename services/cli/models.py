@@ -17,6 +17,8 @@ app = typer.Typer(help="Add, list and remove models.", no_args_is_help=True)
 def add(
     model: Annotated[str, typer.Argument(help="A hub id, folder or URL, alone or as NAME=SOURCE.")],
     dtype: Annotated[str | None, typer.Option(help="auto, bfloat16, float16 or float32. [default: the mesh's]")] = None,
+    min_replicas: Annotated[int, typer.Option(help="Keep it loaded on so many workers.")] = 0,
+    max_replicas: Annotated[int | None, typer.Option(help="[default: all workers]")] = None,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
@@ -31,12 +33,13 @@ def add(
         spec = ModelSpec.model_validate(model).anchored(Path.cwd())
     except ValidationError as error:
         fail(f"Cannot add {model!r}: {describe_errors(error)}.")
+    settings = {"dtype": dtype, "min_replicas": min_replicas, "max_replicas": max_replicas}
     outcome: list[Any] = []
     with connect(url, admin_key) as client, ModelProgress(Console(stderr=True)) as progress:
 
         def register() -> None:
             try:
-                outcome.append(client.post("/admin/models", json=spec.model_dump() | {"dtype": dtype}))
+                outcome.append(client.post("/admin/models", json=spec.model_dump() | settings))
             except Exception as error:
                 outcome.append(error)
 

@@ -1,4 +1,4 @@
-"""`embermesh serve` and `embermesh stop`."""
+"""`embermesh serve`, `drain` and `stop`."""
 
 import time
 from pathlib import Path
@@ -38,19 +38,37 @@ def serve(
     dram: Annotated[str | None, typer.Option(help="Each node's memory for checkpoints, as in 8GiB.")] = None,
     ssd: Annotated[str | None, typer.Option(help="Each node's disk space for checkpoints, as in 100GiB.")] = None,
     workers: Annotated[int | None, typer.Option(help="[default: one per GPU, or one on a CPU]")] = None,
+    address: Annotated[
+        str | None, typer.Option(help="A running Ray cluster to serve on, as HOST:PORT or auto.")
+    ] = None,
+    redis: Annotated[
+        str | None, typer.Option(envvar="EMBERMESH_REDIS", help="A redis:// URL for the mesh's state.")
+    ] = None,
 ) -> None:
     """Start a mesh, and serve until stopped."""
     from ...control.config import load_config
     from ..launcher import LaunchError, launch
 
     flags = {"host": host, "port": port, "home": home, "api_key": api_key, "admin_key": admin_key}
-    flags |= {"dtype": dtype, "device": device, "pools.decode.workers": workers}
+    flags |= {"dtype": dtype, "device": device, "pools.decode.workers": workers, "address": address, "redis": redis}
     flags |= {"tiers.device": device_memory, "tiers.dram": dram, "tiers.ssd": ssd}
     try:
         status = launch(load_config(config, flags, models or []))
     except (ValueError, LaunchError) as error:
         fail(str(error))
     raise typer.Exit(status)
+
+
+def drain(
+    worker: str,
+    undo: Annotated[bool, typer.Option("--undo", help="Let it take requests again.")] = False,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+) -> None:
+    """Move a worker's requests to others without breaking their streams, and give it no more."""
+    with connect(url, admin_key) as client:
+        checked(client.post("/admin/undrain" if undo else "/admin/drain", json={"worker": worker}))
+    typer.echo(f"{worker} takes requests again." if undo else f"{worker} is drained.")
 
 
 def stop(url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:

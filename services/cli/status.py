@@ -21,7 +21,7 @@ def status(
         return typer.echo(json.dumps(mesh, indent=2))
     workers = [
         (
-            w["id"],
+            w["id"] + " (draining)" * w["draining"],
             w["node"],
             w["pid"],
             w["running"],
@@ -33,6 +33,8 @@ def status(
     print_table(("WORKER", "NODE", "PID", "RUNNING", "WAITING", "PAGES"), workers)
     for worker, error in mesh["worker_errors"].items():
         typer.echo(f"{worker} could not start: {error}")
+    if error := mesh["controller"]["store_error"]:
+        typer.echo(f"The store is unavailable. {error}")
     tiers = [
         (node["id"], name, _used(tier["used_bytes"], tier["budget_bytes"]), _rate(tier["bytes_per_s"]))
         for node in mesh["nodes"]
@@ -52,12 +54,13 @@ def print_models(models: list[dict[str, Any]]) -> None:
             m["state"],
             m["tier"],
             f"{m.get('resident', 0):.0%}",
-            m.get("dtype", "-"),
+            len(m.get("replicas", ())),
+            m["dtype"] if "revision" in m else "-",
             _cold_start(m.get("last_cold_start")),
         )
         for m in models
     ]
-    print_table(("MODEL", "STATE", "TIER", "RESIDENT", "DTYPE", "LAST COLD START"), rows)
+    print_table(("MODEL", "STATE", "TIER", "RESIDENT", "REPLICAS", "DTYPE", "LAST COLD START"), rows)
     for model in models:
         if model["error"]:
             typer.echo(f"{model['name']}: {model['error']}")

@@ -73,7 +73,7 @@ def test_models_that_evict_each_other_give_the_same_results(make_rig, tmp_path):
                 rig.step()
         results.append(rig.finish(*requests))
         assert rig.engine.status()["kv_blocks_held"] == 0
-    assert sum(rig.engine.loads.values()) > 3
+    assert sum(rig.engine.measures.loads.values()) > 3
     for events, expected in zip(*results, strict=True):
         assert_same(events, expected)
 

@@ -118,13 +118,25 @@ def test_a_peers_copy_comes_before_the_source(new_node, packed_dram, web, source
     empty, peer = (new_node(packed_dram=True, listen_host="127.0.0.1").start() for _ in range(2))
     node, url = new_node(packed_dram=packed_dram).start(), f"{web.url}/source"
     checkpoint, downloaded = peer.prepare(url), web.weight_bytes_sent
-    assert node.prepare(url, no_planner, peers=[empty.loader.peer_address, peer.loader.peer_address]) == checkpoint
+    node.loader.peers = [empty.loader.peer_address, peer.loader.peer_address]
+    assert node.prepare(url, no_planner) == checkpoint
     node.loader.evict(checkpoint.id, "remote")
     assert_serves(node.client(), checkpoint, tensors)
     assert node.loader.files(checkpoint.id) == {"config.json": CONFIG}
     assert web.weight_bytes_sent == downloaded
     web.close()
-    assert new_node().start().prepare(url, known=checkpoint.id, peers=[peer.loader.peer_address]) == checkpoint
+    late = new_node().start()
+    late.loader.peers = [peer.loader.peer_address]
+    assert late.prepare(url, known=checkpoint.id) == checkpoint
+
+
+def test_a_node_learns_of_a_peers_checkpoint_and_copies_it_when_it_is_loaded(new_node, node, source, tensors):
+    peer = new_node(listen_host="127.0.0.1").start()
+    checkpoint, node.loader.peers = peer.prepare(source), [peer.loader.peer_address]
+    shutil.rmtree(source)
+    assert node.loader.introduce(checkpoint.id) == checkpoint
+    assert node.loader.status()["checkpoints"][checkpoint.id]["tier"] == "remote"
+    assert_serves(node.client(), checkpoint, tensors)
 
 
 @pytest.mark.parametrize("fault", ["flipped", "truncated", "stopped", "another secret"])
@@ -136,6 +148,7 @@ def test_a_faulty_peer_is_passed_over(new_node, node, source, tensors, fault):
     if fault == "stopped":
         peer.loader.close()
     stages = set()
-    node.prepare(source, peers=[peer.loader.peer_address], progress=lambda stage, *_: stages.add(stage))
+    node.loader.peers = [peer.loader.peer_address]
+    node.prepare(source, progress=lambda stage, *_: stages.add(stage))
     assert "convert" in stages
     assert_serves(node.client(), checkpoint, tensors)

@@ -55,7 +55,7 @@ def test_models_survive_restarts_and_nothing_else_does(mesh, tmp_path):
 def test_a_mesh_that_is_still_loading_leaves_nothing(tmp_path, tiny_folder, how):
     before, starting = leftovers(), Mesh(tmp_path, tiny_folder)
     try:
-        wait_for(lambda: any((starting.home / "checkpoints").glob("*")))
+        wait_for(lambda: any((starting.home / "nodes").glob("*")))
         end(starting, how)
     finally:
         starting.close()

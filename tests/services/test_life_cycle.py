@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from benchmarks.mesh import Mesh, wait_for
+from benchmarks.streams import Stream
 from tests import tiny
 
 SEEDED = {"prompt": "hello", "seed": 1, "ignore_eos": True, "max_tokens": 20}
@@ -46,17 +47,10 @@ def ask(mesh, model, **settings):
 
 def stream_around(mesh, model, disturb):
     """The texts of a long stream, during which `disturb` is called."""
-    texts = ["", ""]
-    with mesh.http.stream("POST", "/v1/completions", json=SEEDED | LONG | {"model": model, "stream": True}) as response:
-        pending, disturbed = b"", False
-        for data in response.iter_bytes():
-            *events, pending = (pending + data).split(b"\n\n")
-            for (choice,) in (json.loads(event[6:])["choices"] for event in events if event != b"data: [DONE]"):
-                texts[choice["index"]] += choice["text"]
-            if not disturbed:
-                assert mesh.status()["workers"][0]["running"]
-                disturbed = disturb() or True
-    return texts
+    stream = Stream(mesh.url, SEEDED | LONG | {"model": model}).flowing()
+    assert mesh.status()["workers"][0]["running"]
+    disturb()
+    return stream.result()
 
 
 def test_one_broken_model_fails_alone_and_names_its_file(small):
@@ -144,7 +138,7 @@ def test_a_stream_survives_the_deaths_of_the_controller_and_the_loader(small):
     pids = status["controller"]["pid"], status["nodes"][0]["loader"]["pid"]
     assert stream_around(small, "a", lambda: [os.kill(pid, signal.SIGKILL) for pid in pids]) == expected
     assert ask(small, "b") == other
-    wait_for(lambda: small.status()["started"])
+    wait_for(lambda: small.admin("GET", "status").json().get("started"))
     assert small.status()["workers"][0]["pid"] == status["workers"][0]["pid"]
 
 

@@ -1,0 +1,88 @@
+"""Carries out the controller's decisions on workers and loaders."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+
+import structlog
+from ray.exceptions import RayError, RayTaskError
+
+from ..control.reconcile import Action
+from .fleet import Fleet
+from .supervision import cause_of
+from .waiting import Changes, spawn
+
+log = structlog.get_logger()
+
+# How long after an action the same one is not taken again, since it may have had no room, or no effect.
+_PAUSES_S = {"install": 0.2, "retire": 0.2, "warm": 1.0, "spare": 5.0, "preload": 30.0, "fetch": 30.0}
+
+
+class Performer:
+    """Runs each action once at a time, and only one background transfer per node."""
+
+    def __init__(self, fleet: Fleet, changes: Changes) -> None:
+        self.refusals: dict[Action, str] = {}  # installs that failed for a reason that trying again will not cure
+        self.halted: list[str] = []  # checkpoints that are not to be brought up any tier
+        self._fleet, self._changes = fleet, changes
+        self._running: set[Action] = set()
+        self._paused: dict[Action, float] = {}
+        self._kept: dict[tuple[str, int], set[str]] = {}
+
+    def perform(self, actions: Iterable[Action]) -> None:
+        """Start those of the actions that are called for now which are not under way."""
+        actions, now_s, index = list(actions), time.monotonic(), self._fleet.index
+        self.refusals = {action: reason for action, reason in self.refusals.items() if action in actions}
+        self._paused = {action: until_s for action, until_s in self._paused.items() if until_s > now_s}
+        for action in actions:
+            transferring = action.target in index.nodes and any(a.target == action.target for a in self._running)
+            halted = action.checkpoint in self.halted and action.kind not in ("install", "retire")
+            if not (
+                transferring or halted or action in self._running or action in self._paused or action in self.refusals
+            ):
+                self._running.add(action)
+                spawn(self._perform(action))
+
+    async def halt(self, checkpoint: str) -> None:
+        """Add a checkpoint to `halted`, and wait for the actions on it that have begun."""
+        self.halted.append(checkpoint)
+        await self._changes.until(lambda: all(action.checkpoint != checkpoint for action in self._running))
+
+    def keep(self) -> None:
+        """Tell each worker which of its models are some model's minimum of replicas."""
+        kept = {(name, member.pid): set[str]() for name, member in self._fleet.members.workers.items()}
+        for checkpoint, model in self._fleet.index.models.items():
+            for name in model.serving[: model.min_replicas]:
+                kept[name, self._fleet.members.workers[name].pid].add(checkpoint)
+        for (name, pid), checkpoints in kept.items():
+            if self._kept.get((name, pid)) != checkpoints:
+                self._fleet.members.workers[name].actor.keep.remote(self._fleet.epoch, checkpoints)
+        self._kept = kept
+
+    async def _perform(self, action: Action) -> None:
+        try:
+            await self._call(action)
+            await self._fleet.refresh(action.target)
+        except (RayError, KeyError) as error:  # a target that has gone is the pool's business
+            if isinstance(error, RayTaskError):
+                log.info("an action failed", **action._asdict(), error=cause_of(error))
+                if action.kind == "install" and isinstance(error.cause, ValueError):
+                    self.refusals[action] = cause_of(error)
+        finally:
+            self._running.discard(action)
+            self._paused[action] = time.monotonic() + _PAUSES_S[action.kind]
+            self._changes.note()
+            asyncio.get_running_loop().call_later(_PAUSES_S[action.kind], self._changes.note)
+
+    async def _call(self, action: Action) -> None:
+        (kind, target, checkpoint), members, epoch = action, self._fleet.members, self._fleet.epoch
+        if kind in ("preload", "fetch"):
+            return await members.loaders[target].actor.move.remote(epoch, checkpoint, kind)
+        worker = members.workers[target]
+        if kind == "install":
+            described = await members.loaders[worker.node].actor.introduce.remote(checkpoint)
+            await worker.actor.install.remote(epoch, described)
+        elif kind == "retire":
+            await worker.actor.evict.remote(epoch, checkpoint, True)
+        else:
+            await worker.actor.warm.remote(epoch, checkpoint, kind == "spare")

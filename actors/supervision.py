@@ -1,0 +1,52 @@
+"""Noticing that an actor has died or hangs, and making sure that it is gone."""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ..control.config import PoolConfig
+
+_HEARTBEAT_S = 1.0
+
+
+def on_node(ray_node: str) -> NodeAffinitySchedulingStrategy:
+    """Runs an actor or a task on this node or not at all."""
+    return NodeAffinitySchedulingStrategy(ray_node, soft=False)
+
+
+async def outlive(actor: Any, pid: int, ray_node: str, limits: PoolConfig) -> str:
+    """Wait until an actor has died, or hangs and is being killed, and say which.
+
+    Its `heartbeat` answers after the given time, with how long its present step has taken.
+    """
+    try:
+        while True:
+            beat = asyncio.ensure_future(actor.heartbeat.remote(_HEARTBEAT_S))
+            await asyncio.wait([beat], timeout=limits.hang_timeout_s)
+            if (
+                await asyncio.wait_for(beat, _HEARTBEAT_S) > limits.step_timeout_s
+            ):  # a second wait, in case we stood still
+                break
+    except RayError:
+        return "died"
+    except TimeoutError:
+        pass
+    # Ray would only ask a stopped process to exit.
+    ray.remote(_kill).options(num_cpus=0, max_retries=0, scheduling_strategy=on_node(ray_node)).remote(pid)
+    return "hung"
+
+
+def cause_of(error: BaseException) -> str:
+    """What an actor raised, without Ray's traceback around it."""
+    return str(error.cause) if isinstance(error, RayTaskError) else str(error).strip().splitlines()[-1]
+
+
+def _kill(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)

@@ -1,0 +1,102 @@
+"""What an engine has timed, and its state as plain data."""
+
+import time
+from collections import Counter, deque
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from .lane import Lane
+from .plan import Step
+from .scheduler import Scheduler
+
+_PREFILLS_KEPT = 64  # between two reports
+
+
+@dataclass
+class ColdStart:
+    """A model's last load. Times count from when it began."""
+
+    began_at: float  # Unix time
+    loaded_bytes: int
+    requested: bool  # a request waited for it
+    weights_s: float | None = None
+    first_token_s: float | None = None
+
+
+class Measures:
+    """The controller learns its estimates from these."""
+
+    def __init__(self) -> None:
+        self.loads = Counter[str]()
+        self._cold_starts: dict[str, ColdStart] = {}
+        self._finished_loads: dict[str, tuple[int, float]] = {}
+        self._prefills = deque[tuple[str, int, int, float]](maxlen=_PREFILLS_KEPT)
+        self._decodes: dict[str, float] = {}
+
+    def load_began(self, model: str, missing_bytes: int, requested: bool) -> None:
+        """Start timing a cold start."""
+        self.loads[model] += 1
+        self._cold_starts[model] = ColdStart(time.time(), missing_bytes, requested)
+
+    def load_ended(self, model: str, at: float) -> None:
+        """The last page arrived at this Unix time."""
+        cold = self._cold_starts[model]
+        cold.weights_s = at - cold.began_at
+        self._finished_loads[model] = cold.loaded_bytes, cold.weights_s
+
+    def step_ended(self, step: Step, seconds: float) -> None:
+        """A step that ran beside its own load says little about the next, and is left out."""
+        cold = self._cold_starts.get(step.model)
+        if (
+            cold
+            and cold.requested
+            and cold.first_token_s is None
+            and step.last
+            and any(span.draws for span in step.spans)
+        ):
+            cold.first_token_s = time.time() - cold.began_at
+        if step.cold:
+            return
+        if step.spans[-1].rows == 1:
+            self._decodes[step.model] = 0.9 * self._decodes.get(step.model, seconds) + 0.1 * seconds
+        else:
+            pairs = sum(span.rows * (2 * span.start + span.rows) // 2 for span in step.spans)
+            self._prefills.append((step.model, sum(span.rows for span in step.spans), pairs, seconds))
+
+    def take(self) -> dict[str, Any]:
+        """The loads, prefill steps and mean decode times since the last call."""
+        taken = {"loads": self._finished_loads, "prefills": list(self._prefills), "decodes": self._decodes}
+        self._finished_loads, self._decodes = {}, {}
+        self._prefills.clear()
+        return taken
+
+    def forget(self, model: str) -> None:
+        """Drop a model that was removed."""
+        del self.loads[model]
+        self._cold_starts.pop(model, None)
+
+    def status(self, scheduler: Scheduler, page_bytes: int) -> dict[str, Any]:
+        """Requests and pages, in all and per model."""
+        pool, models = scheduler.pool, {name: self._model(lane, page_bytes) for name, lane in scheduler.lanes.items()}
+        totals = {key: sum(model[key] for model in models.values()) for key in ("running", "waiting", "kv_blocks_held")}
+        memory = {"pages": pool.pages, "weight_pages": pool.max_weight_pages, "free_pages": len(pool.free)}
+        return {**totals, **memory, "page_bytes": page_bytes, "preemptions": scheduler.preemptions, "models": models}
+
+    def _model(self, lane: Lane, page_bytes: int) -> dict[str, Any]:
+        sequences, cold = lane.running + lane.waiting, self._cold_starts.get(lane.model)
+        return {
+            "context": lane.layout.max_context,
+            "resident": lane.arrived / lane.layout.weight_pages,
+            "loading": lane.loading,
+            "loads": self.loads[lane.model],
+            "cold_start": asdict(cold) if cold else None,
+            "arrivals": lane.arrivals,
+            "running": len(lane.running),
+            "waiting": len(lane.waiting),
+            "tokens": sum(sequence.length for sequence in sequences),
+            "backlog_tokens": sum(max(sequence.length - 1 - sequence.computed, 0) for sequence in sequences),
+            "remaining_tokens": lane.remaining_tokens(),
+            "claimed_bytes": lane.claimed_pages * page_bytes,
+            "kv_pages": sum(len(blocks.pages) for blocks in lane.pools),
+            "kv_blocks_held": sum(len(blocks.holders) for blocks in lane.pools),
+        }
