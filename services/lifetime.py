@@ -2,13 +2,10 @@
 
 import ctypes
 import os
-import select
 import shutil
 import signal
 import sys
 import tempfile
-import threading
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,28 +14,33 @@ from typing import NoReturn
 
 import psutil
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run_contained(main: Callable[[Path], int], grace_s: float = 0.0) -> int:
-    """Run `main` in a child with a scratch folder, and return its exit status, or 0 after a signal to end.
+    """Run `main` with a scratch folder, and return its exit status, or 0 after a signal to end.
 
-    Parent and child watch each other. Each adopts orphans, so whichever is left can find and kill
-    every descendant. The child has its own session, where a kill of the parent's group does not reach it.
-    With `grace_s`, `main` first gets a KeyboardInterrupt and that long to end what is not among its descendants.
+    It runs under two guards, this process and a child in a session of its own. Whichever outlives the other kills
+    every descendant. With `grace_s`, `main` first gets a KeyboardInterrupt, and that long to end what it has started
+    elsewhere.
     """
     scratch = Path(tempfile.mkdtemp(prefix="embermesh-", dir="/tmp"))  # a short path, as Unix sockets go in it
-    parent_alive, held_by_parent = os.pipe()
-    _adopt_orphans()
-    if not (child := os.fork()):
-        os.close(held_by_parent)
-        _run_child(main, scratch, parent_alive, grace_s)
+    return _guard(lambda: _guard(lambda: main(scratch), scratch, grace_s), scratch, grace_s)
+
+
+def _guard(run: Callable[[], int], scratch: Path, grace_s: float) -> int:
     for number in _ENDING_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup means what it says
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says
             signal.signal(number, signal.default_int_handler)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans stay among the descendants
+    guard = os.getpid()
+    if not (child := os.fork()):
+        _run_child(run, guard)
     try:
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        while (ended := os.wait())[0] != child:
+            pass
+        status, grace_s = os.waitstatus_to_exitcode(ended[1]), 0
         return status if status >= 0 else 128 - status
     except KeyboardInterrupt:
         return 0
@@ -46,40 +48,30 @@ def run_contained(main: Callable[[Path], int], grace_s: float = 0.0) -> int:
         for number in _ENDING_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         if grace_s:
-            os.close(held_by_parent)
             with suppress(psutil.Error):
+                psutil.Process(child).send_signal(signal.SIGINT)
                 psutil.Process(child).wait(grace_s)
         _clean_up(scratch)
 
 
-def _run_child(main: Callable[[Path], int], scratch: Path, parent_alive: int, grace_s: float) -> NoReturn:
-    def follow_parent() -> None:
-        select.select([parent_alive], [], [])
-        if grace_s:
-            os.kill(os.getpid(), signal.SIGINT)
-            time.sleep(grace_s)
-        _clean_up(scratch)
-        os._exit(1)
-
+def _run_child(run: Callable[[], int], guard: int) -> NoReturn:
     status = 1
     try:
         os.setsid()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        _adopt_orphans()
-        threading.Thread(target=follow_parent, daemon=True).start()
-        status = main(scratch)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGINT)
+        status = run() if os.getppid() == guard else 0
     except KeyboardInterrupt:
         status = 0
     except BaseException:
         traceback.print_exc()
     finally:
-        _clean_up(scratch)
-        sys.stdout.flush()
-        os._exit(status)  # Ray's exit handlers take seconds, and have nothing left to end
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)  # Ray's exit handlers take seconds, and the guard ends what they would
 
 
-def _adopt_orphans() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, int(value), 0, 0, 0)
 
 
 def _clean_up(scratch: Path) -> None:

@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 
+from embermesh.engine.request import Request, Sampling
 from tests import tiny
 from tests.engine.rig import tokens_of
 
@@ -147,3 +148,15 @@ def test_draws_follow_the_models_distribution(rig, tmp_path):
     expected = 4000 * (tiny.logprobs(reference, [7])[0] / 0.7).softmax(-1)
     common = expected > 5
     assert ((counts - expected) ** 2 / expected)[common].mean() < 1.4
+
+
+def test_a_held_request_catches_up_in_rounds_and_then_goes_on_as_the_original(rig, tmp_path):
+    model, prompt = rig.register(tiny.save(tiny.build("qwen2"), tmp_path / "m")), tiny.prompt(50)
+    settings = SAMPLED | {"frequency_penalty": 0.7}
+    original = rig.generate(model, prompt, **settings)
+    tokens = prompt + tokens_of(original)
+    rig.engine.add(Request(999, model, tokens[:55], 50, Sampling(0, **settings), team="no cache", held=True))
+    for known, more in ((55, tokens[55:70]), (70, tokens[70:72])):
+        rig.run_until(lambda: [event.position for event in rig.events[999][-1:]] == [known])  # noqa: B023
+        rig.engine.scheduler.extend(999, more, go=known == 70)
+    assert_same(rig.finish(999)[0][2:], original[22:])

@@ -35,7 +35,7 @@ class Processor(NamedTuple):
 def host_processor() -> Processor:
     """The CPU that this runs on."""
     features = llvm.get_host_cpu_features()
-    rows, panels = (12, 2) if features.get("avx512f") else (6, 1)
+    rows, panels = (10, 2) if features.get("avx512f") else (6, 1)
     return Processor(llvm.get_host_cpu_name(), features.flatten(), rows, panels, bool(features.get("avx512bf16")))
 
 
@@ -116,19 +116,27 @@ class _Tile:
         first_x = self.offset("%x", value(f"mul i64 %done, {x_bytes}"))
         emit(f"br i1 {value(f'icmp eq i64 {whole}, 0')}, label %rest, label %line")
 
-        emit("line:\n%i = phi i64 [0, %piece], [%next_i, %line]")
+        emit("line:\n%i = phi i64 [0, %piece], [%next_i, %line_end]")
         ahead = value("load ptr, ptr %ahead")
         for panel in self.panels:
             emit(f"call void @llvm.prefetch.p0(ptr {self.strided(ahead, '%stride', panel)}, i32 0, i32 3, i32 1)")
         emit(f"store ptr {self.offset(ahead, '%step')}, ptr %ahead")
-        self.multiply(base, first_x, "%i", range(1 if self.dot else self.pack))
+        self.multiply(base, first_x, "%i", 0)
+        # A branch that is never taken keeps LLVM from mixing a wide tile's two halves, and running out of registers.
+        split = len(self.panels) > 1 and self.pack == 2 and not self.dot
+        emit(
+            f"br i1 {value('icmp slt i64 %span, %i')}, label %rest, label %line_end" if split else "br label %line_end"
+        )
+        emit("line_end:")
+        if self.pack == 2 and not self.dot:
+            self.multiply(base, first_x, "%i", 1)
         emit("%next_i = add nuw nsw i64 %i, 1")
         emit(f"br i1 {value(f'icmp eq i64 %next_i, {whole}')}, label %rest, label %line")
 
         emit("rest:")  # the partner of an odd last depth may hold anything, NaN included
         if self.pack == 2 and not self.dot:
             emit(f"br i1 {value(f'trunc i64 {count} to i1')}, label %odd, label %piece_end\nodd:")
-            self.multiply(base, first_x, whole, range(1))
+            self.multiply(base, first_x, whole, 0)
         emit("br label %piece_end\npiece_end:\n%next_done = add i64 %done, %span")
         emit("%next_block = getelementptr i32, ptr %block, i64 1")
         emit(f"br i1 {value('icmp slt i64 %next_done, %depth')}, label %piece, label %finish\nfinish:")
@@ -142,26 +150,25 @@ class _Tile:
         emit("ret void\n}")
         return "\n".join(self.lines)
 
-    def multiply(self, base: str, first_x: str, line: str, halves: range) -> None:
-        """Add the products with one cache line of each panel."""
+    def multiply(self, base: str, first_x: str, line: str, half: int) -> None:
+        """Add the products with one depth in a cache line of each panel, or with `dot`, both."""
         value = self.value
         lanes = self.offset(base, value(f"mul i64 {line}, {LINE_BYTES}"))
         x_offset = value(f"mul i64 {line}, {4 if self.dot else 4 * self.pack}")
-        for half in halves:
-            weights = [self.weights(self.strided(lanes, "%stride", panel), half) for panel in self.panels]
-            for row in self.rows:
-                address = self.offset(self.offset(self.strided(first_x, "%x_stride", row), x_offset), str(4 * half))
-                x = value(f"insertelement {_VECTOR} poison, float {value(f'load float, ptr {address}')}, i32 0")
-                x = value(f"shufflevector {_VECTOR} {x}, {_VECTOR} poison, {_LANES} zeroinitializer")
-                for panel, w in enumerate(weights):
-                    name = f"%sum_{half % len(self.banks)}_{row}_{panel}"
-                    old = f"{_VECTOR} {value(f'load {_VECTOR}, ptr {name}')}"
-                    if self.dot:
-                        pairs = value(f"bitcast {_VECTOR} {x} to {_PAIRS}")
-                        new = value(f"call {_VECTOR} @{DOT_INSTRUCTION}({old}, {_PAIRS} {w}, {_PAIRS} {pairs})")
-                    else:
-                        new = value(f"call {_VECTOR} @llvm.fmuladd.v16f32({_VECTOR} {x}, {_VECTOR} {w}, {old})")
-                    self.lines.append(f"store {_VECTOR} {new}, ptr {name}")
+        weights = [self.weights(self.strided(lanes, "%stride", panel), half) for panel in self.panels]
+        for row in self.rows:
+            address = self.offset(self.offset(self.strided(first_x, "%x_stride", row), x_offset), str(4 * half))
+            x = value(f"insertelement {_VECTOR} poison, float {value(f'load float, ptr {address}')}, i32 0")
+            x = value(f"shufflevector {_VECTOR} {x}, {_VECTOR} poison, {_LANES} zeroinitializer")
+            for panel, w in enumerate(weights):
+                name = f"%sum_{half % len(self.banks)}_{row}_{panel}"
+                old = f"{_VECTOR} {value(f'load {_VECTOR}, ptr {name}')}"
+                if self.dot:
+                    pairs = value(f"bitcast {_VECTOR} {x} to {_PAIRS}")
+                    new = value(f"call {_VECTOR} @{DOT_INSTRUCTION}({old}, {_PAIRS} {w}, {_PAIRS} {pairs})")
+                else:
+                    new = value(f"call {_VECTOR} @llvm.fmuladd.v16f32({_VECTOR} {x}, {_VECTOR} {w}, {old})")
+                self.lines.append(f"store {_VECTOR} {new}, ptr {name}")
 
     def weights(self, address: str, half: int) -> str:
         """One depth of a panel as floats. The load is volatile, as reading again is cheaper than a register."""

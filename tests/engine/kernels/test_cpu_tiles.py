@@ -1,0 +1,66 @@
+"""The tiles of processors that this machine may not be."""
+
+import pytest
+import torch
+
+from embermesh.engine.kernels.cpu import tiles
+from embermesh.engine.kernels.cpu.executor import Executor
+from embermesh.engine.kernels.cpu.kernels import CpuKernels
+from embermesh.engine.kernels.cpu.native import BFLOAT16
+from embermesh.engine.kernels.cpu.tape import Tape
+from tests.engine.kernels.backends import CpuBackend
+
+SUMS, PAIRS, LANES = "<16 x float>", "<32 x bfloat>", "<16 x i32>"
+DECLARATION = f"declare {SUMS} @{tiles.DOT_INSTRUCTION}({SUMS}, {PAIRS}, {PAIRS})"
+
+
+def spelled_out_dot():
+    """What the dot instruction computes, in instructions that every processor has."""
+    lines = [f"define {SUMS} @dot({SUMS} %sum0, {PAIRS} %a, {PAIRS} %b) {{"]
+    lines += [f"%{x}_bits = bitcast {PAIRS} %{x} to {LANES}" for x in "ab"]
+    for half, (operation, operand) in enumerate((("shl", 16), ("and", -65536))):
+        for x in "ab":
+            lines.append(f"%{x}_bits{half} = {operation} {LANES} %{x}_bits, splat (i32 {operand})")
+            lines.append(f"%{x}{half} = bitcast {LANES} %{x}_bits{half} to {SUMS}")
+        lines += [f"%p{half} = fmul {SUMS} %a{half}, %b{half}", f"%sum{half + 1} = fadd {SUMS} %sum{half}, %p{half}"]
+    return "\n".join([*lines, f"ret {SUMS} %sum2", "}"])
+
+
+@pytest.mark.parametrize("has_dot", [False, True])
+def test_the_wide_tiles_of_avx512_multiply_rightly(monkeypatch, has_dot):
+    source = tiles.tile_source
+    monkeypatch.setattr(
+        tiles,
+        "tile_source",
+        lambda *given: source(*given).replace(DECLARATION, spelled_out_dot()).replace(tiles.DOT_INSTRUCTION, "dot"),
+    )
+    backend, executor = CpuBackend(torch.bfloat16), Executor(2)
+    processor = tiles.host_processor()._replace(rows=10, panels=2, has_dot=has_dot)
+    for rows, depth, width in ((1, 64, 16), (5, 37, 50), (29, 96, 1000)):
+        x, weight, out, tape = (
+            backend.random(rows, depth),
+            backend.random(width, depth),
+            backend.blank(rows, width),
+            Tape(),
+        )
+        CpuKernels(tape, 2, processor).linear(backend.activations(x), backend.matrix(weight), None, out)
+        executor.submit(tape.finish()).wait()
+        backend.check(out, x @ weight.T)
+
+
+@pytest.mark.skipif("sse2" not in tiles.host_processor().features, reason="needs LLVM's x86 back end")
+@pytest.mark.parametrize(
+    ("processor", "instruction", "count"),
+    [
+        (tiles.Processor("znver5", "", 10, 2, True), "vdpbf16ps", 20),
+        (tiles.Processor("skylake-avx512", "", 10, 2, False), "vfmadd", 40),
+        (tiles.Processor("znver3", "", 6, 1, False), "vfmadd", 24),
+    ],
+)
+def test_the_largest_tile_keeps_its_sums_in_registers(processor, instruction, count):
+    source = tiles.tile_source(processor, [(processor.rows, processor.panels)], BFLOAT16, processor.has_dot)
+    module, machine = tiles.optimised(source, processor)
+    assembly = machine.emit_assembly(module)
+    loop = assembly[assembly.index("prefetch") :].split("\tjne")[0]
+    assert loop.count(instruction) == count
+    assert not [line for line in loop.splitlines() if "mm" in line and "%rsp" in line]

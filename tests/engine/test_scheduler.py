@@ -1,0 +1,185 @@
+"""The scheduler on a fake device, whose memory records what was written where, and a fake clock."""
+
+import random
+
+import pytest
+
+from embermesh.engine.layout import BLOCK_TOKENS, BLOCK_UNIT_BYTES, CacheGroup, ModelLayout
+from embermesh.engine.plan import StepResult
+from embermesh.engine.request import Request, Sampling
+from embermesh.engine.scheduler import Scheduler
+
+PAGE_BYTES = 4 * BLOCK_UNIT_BYTES
+
+
+def next_token(model, tokens):
+    return hash((len(model), *tokens)) % 3
+
+
+class Bench:
+    """Steps overlap as in the engine, and a load brings one page per turn. Every read of KV or weights is checked."""
+
+    def __init__(self, pages, models, max_rows=24):
+        self.now_s, self.ids = 0.0, 0
+        self.scheduler = Scheduler(pages, pages, PAGE_BYTES, lambda: self.now_s)
+        for name, (weight_pages, windows) in models.items():
+            groups = tuple(CacheGroup((index,), window, BLOCK_UNIT_BYTES) for index, window in enumerate(windows))
+            self.scheduler.add_model(name, ModelLayout(groups, weight_pages, (1, weight_pages), 999, 3, max_rows, 6))
+        self.memory, self.loading, self.flight, self.latest, self.carried = {}, [], None, [], {}
+        self.requests, self.output, self.finished, self.steps, self.loads = {}, {}, [], [], []
+
+    def add(self, model, tokens, max_tokens, team="", **settings):
+        self.ids += 1
+        self.requests[self.ids] = Request(
+            self.ids, model, tokens, len(tokens), Sampling(0, max_tokens, **settings), team
+        )
+        self.output[self.ids] = []
+        self.scheduler.add(self.requests[self.ids])
+        return self.ids
+
+    def turn(self, step_s=lambda step: 0.01):
+        previous, self.flight = self.flight, None
+        if previous is None or previous[0].overlaps:
+            if self.loading:
+                model, page, count = self.loading.pop(0)
+                self.memory |= dict.fromkeys(range(4 * page, 4 * page + 4), ("weights", model, count))
+                self.scheduler.weights_arrived(model, count)
+            moves, step = self.scheduler.plan()
+            for source, destination, _ in moves.copies:
+                self.memory[destination // BLOCK_UNIT_BYTES] = self.memory.get(source // BLOCK_UNIT_BYTES)
+            for model, first, pages in moves.loads:
+                self.loads.append((model, len(pages)))
+                self.loading += [(model, page, first + index + 1) for index, page in enumerate(pages)]
+            self.flight = step and (step, self.run(step))
+        if previous:
+            self.now_s += step_s(previous[0])
+            for event in self.scheduler.commit(*previous, step_s(previous[0])):
+                self.output[event.request].append(event.token)
+                self.finished += [event.request] * bool(event.finish)
+        self.audit()
+
+    def run(self, step):
+        lane = self.scheduler.lanes[step.model]
+        self.steps.append(step.model)
+        for count, page in enumerate(lane.weight_pages[: lane.layout.layer_pages[step.layers[-1]]], 1):
+            assert self.memory[4 * page] == ("weights", step.model, count)
+        assert sum(span.rows for span in step.spans) <= lane.layout.max_rows
+        if step.layers.start == 0:
+            self.carried[step.model] = [
+                (
+                    (*s.sequence.tokens, *([] if s.pending_slot is None else [self.latest[s.pending_slot]])),
+                    [list(t) for t in s.sequence.tables],
+                )
+                for s in step.spans
+            ]
+        if not step.last:
+            return StepResult([], [], [], [])
+        rows = list(zip(step.spans, self.carried[step.model], strict=True))
+        for span, (tokens, tables) in rows:
+            for group, table in enumerate(tables):
+                for index in range(span.start // BLOCK_TOKENS, (span.start + span.rows - 1) // BLOCK_TOKENS + 1):
+                    self.memory[table[index]] = (
+                        step.model,
+                        group,
+                        tokens[: min((index + 1) * BLOCK_TOKENS, span.start + span.rows)],
+                    )
+        self.latest = []
+        for span, (tokens, tables) in rows:
+            end = span.start + span.rows
+            for group, table in enumerate(tables):
+                for index in range(lane.layout.groups[group].first_block(span.start), (end - 1) // BLOCK_TOKENS + 1):
+                    assert self.memory[table[index]] == (
+                        step.model,
+                        group,
+                        tokens[: min((index + 1) * BLOCK_TOKENS, end)],
+                    )
+            self.latest += [next_token(step.model, tokens)] * span.draws
+        return StepResult(self.latest, [], [], [])
+
+    def audit(self):
+        lanes = self.scheduler.lanes.values()
+        owned = [
+            page for lane in lanes for pages in (lane.weight_pages, *(p.pages for p in lane.pools)) for page in pages
+        ]
+        assert sorted(owned + self.scheduler.pool.free) == list(range(self.scheduler.pool.pages))
+        for lane in lanes:
+            for group, pool in enumerate(lane.pools):
+                held = [block for s in lane.running for block in s.tables[group][s.first_held[group] :]]
+                assert pool.holders == {block: held.count(block) for block in held}
+
+    def run_until(self, condition, **options):
+        for _ in range(20_000):
+            if condition():
+                return
+            self.turn(**options)
+        raise AssertionError("the scheduler makes no progress")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_traffic_reads_only_what_it_wrote_and_all_of_it_finishes(seed):
+    draw = random.Random(seed)
+    bench = Bench(draw.randint(10, 22), {"a": (4, [0]), "bb": (3, [0, 20]), "ccc": (5, [33])})
+    shared, aborted = draw.choices(range(3), k=70), set()
+    for _ in range(60):
+        tokens = shared[: draw.randint(0, 70)] + draw.choices(range(3), k=draw.randint(1, 30))
+        settings = {"stop_tokens": [0] * (draw.random() < 0.2), "presence_penalty": draw.random() < 0.1}
+        bench.add(draw.choice(["a", "a", "bb", "ccc"]), tokens, draw.randint(1, 70), draw.choice("xy"), **settings)
+        if draw.random() < 0.25:
+            aborted.add(victim := draw.randint(max(bench.ids - 5, 1), bench.ids))
+            bench.scheduler.abort(victim)
+        if draw.random() < 0.1:
+            bench.scheduler.warm(draw.choice(["a", "bb", "ccc"]), draw.random() < 0.5)
+        for _ in range(draw.choice([0, 0, 1, 3, 40])):
+            bench.turn()
+    bench.run_until(lambda: aborted | set(bench.finished) == set(bench.requests))
+    for number, request in bench.requests.items():
+        tokens, limit = list(request.tokens), request.prompt_len + request.sampling.max_tokens
+        while len(tokens) < limit and not set(tokens[request.prompt_len :]) & set(request.sampling.stop_tokens):
+            tokens.append(next_token(request.model, tokens))
+        expected = tokens[request.prompt_len :]
+        assert bench.output[number] == (expected[: len(bench.output[number])] if number in aborted else expected)
+    assert not any(pool.holders for lane in bench.scheduler.lanes.values() for pool in lane.pools)
+
+
+def test_models_get_equal_time_however_long_their_steps_are():
+    bench = Bench(200, {"fast": (1, [0]), "slow": (1, [0])})
+    bench.add("fast", [1], 900), bench.add("slow", [1], 900)
+    bench.run_until(lambda: bench.now_s > 8, step_s=lambda step: 0.05 if step.model == "slow" else 0.01)
+    assert bench.steps.count("fast") == pytest.approx(5 * bench.steps.count("slow"), rel=0.1)
+
+
+def test_a_steady_stream_for_one_model_does_not_starve_another_or_stop_a_small_one():
+    bench = Bench(15, {"a": (8, [0]), "b": (8, [0]), "small": (1, [0])})
+    bench.add("a", [1], 60)
+    waiting, small = bench.add("b", [1], 5), []
+    while waiting not in bench.finished:
+        assert bench.now_s < 10
+        bench.add("a", [1], 30), small.append(bench.add("small", [1], 2))
+        for _ in range(20):
+            bench.turn()
+    assert set(small[:-1]) <= set(bench.finished)
+
+
+def test_cold_requests_for_one_model_share_its_load():
+    bench = Bench(10, dict.fromkeys("abc", (8, [0])))
+    requests = [bench.add(model, [1], 5) for model in "abac"]
+    bench.run_until(lambda: len(bench.finished) == len(requests))
+    assert [model for model, _ in bench.loads] == ["a", "b", "c"]
+
+
+def test_eviction_takes_only_the_pages_needed_and_kept_models_last():
+    bench = Bench(14, {"kept": (4, [0]), "a": (6, [0]), "b": (5, [0])})
+    bench.scheduler.pool.kept = {"kept"}
+    for model in ("kept", "a", "b", "a"):
+        request = bench.add(model, [1], 2)
+        bench.run_until(lambda: request in bench.finished)  # noqa: B023
+    assert bench.loads == [("kept", 4), ("a", 6), ("b", 5), ("a", 2)]
+
+
+def test_teams_take_turns_and_share_no_prefixes():
+    bench = Bench(99, {"a": (1, [0])})
+    flood = [bench.add("a", [1] * 40, 10, "loud") for _ in range(60)]
+    quiet = bench.add("a", [1] * 40, 10, "quiet")
+    sequence = bench.scheduler.lanes["a"].waiting[-1]
+    bench.run_until(lambda: quiet in bench.finished)
+    assert len(set(flood) & set(bench.finished)) < 6 and sequence.cached == 0
