@@ -19,12 +19,18 @@ def add_llama_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="a llama.cpp tree with a native build/ in it")
 
 
-def gguf_of(llama_cpp: Path, model: str) -> Path:
-    """The model in bf16, converted once by llama.cpp's own script."""
-    path = llama_cpp / "gguf" / f"{model.split('/')[-1]}.gguf"
+def local_copy(model: str) -> Path:
+    """A folder, or a hub model's snapshot."""
+    patterns = {"allow_patterns": ["*.json", "*.txt", "*.safetensors"], "ignore_patterns": "*/*"}
+    return Path(model if Path(model).is_dir() else snapshot_download(model, **patterns))
+
+
+def gguf_of(llama_cpp: Path, model: str, folder: str = "gguf") -> Path:
+    """The model in bf16, converted once by llama.cpp's own script into a folder of its tree."""
+    path = llama_cpp / folder / f"{model.split('/')[-1]}.gguf"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        source = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
+        source = local_copy(model)
         script = llama_cpp / "convert_hf_to_gguf.py"
         subprocess.run([sys.executable, script, source, "--outtype", "bf16", "--outfile", path], check=True)
     return path

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..interface import Activation, Draws, Edits, LayerCache, Norm, Rows
 from . import attention, linear, rowwise, sampling
-from .native import BFLOAT16, FLOAT16, FLOAT32, PANEL
+from .executor import THREAD_SCRATCH_BYTES
+from .native import BFLOAT16, FLOAT16, FLOAT32, LINE_BYTES, PANEL
 from .tape import Argument, Tape
 from .tiles import Processor, host_processor, tiles_for
 
@@ -53,9 +54,13 @@ class CpuKernels:
             self._add(linear.round_rows, rows, *source, self._rounded, 2 * stride, depth)
             source = (self._rounded, 2 * stride)
         panels, panel_bytes, together = -(-width // PANEL), _strided(weight)[1], self._processor.panels
-        task_panels = max(min(_TASK_BYTES // panel_bytes, panels // (8 * self._threads)) // together, 1) * together
+        most = min(
+            _TASK_BYTES // panel_bytes, panels // (8 * self._threads), THREAD_SCRATCH_BYTES // LINE_BYTES // (rows + 1)
+        )
+        task_panels = max(most // together, 1) * together
         operands = (tiles_for(self._processor, kind, dot).table, *source, weight, bias, *_strided(out))
-        self._add(linear.linear, -(-panels // task_panels), *operands, rows, depth, width, panel_bytes, task_panels)
+        sizes = (rows, depth, width, panel_bytes, task_panels)
+        self._add(linear.linear, -(-panels // task_panels), *operands, *sizes, repeatable=True)
 
     def activate(self, x: Tensor, kind: Activation, out: Tensor) -> None:
         rows, width = out.shape

@@ -5,6 +5,7 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def _primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], 
             return context.get_dummy_value() if result is types.void else value
 
         typed = result(*parameters), generate
-        arities = (lambda _: typed, lambda _, a: typed, lambda _, a, b: typed)
+        arities = (lambda _: typed, lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed)
         return intrinsic(arities[len(parameters)])
 
     return define
@@ -107,6 +108,28 @@ def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
 def acquire(builder: Any, address: Any) -> Any:
     """Read a counter, and see all that its writers did before."""
     return builder.load_atomic(builder.inttoptr(address, _I64.as_pointer()), "acquire", 8)
+
+
+@_primitive(types.void, types.int64, types.int64)
+def release(builder: Any, address: Any, value: Any) -> None:
+    """Set a counter, so that its readers see all that was done before."""
+    builder.store_atomic(value, builder.inttoptr(address, _I64.as_pointer()), "release", 8)
+
+
+@_primitive(types.boolean, types.int64, types.int64, types.int64)
+def replace(builder: Any, address: Any, expected: Any, value: Any) -> Any:
+    """Set a counter atomically if it is as expected, and say whether it was."""
+    outcome = builder.cmpxchg(builder.inttoptr(address, _I64.as_pointer()), expected, value, "acq_rel", "acquire")
+    return builder.extract_value(outcome, 1)
+
+
+@_primitive(types.int64)
+def now_ns(builder: Any) -> Any:
+    """The monotonic clock."""
+    moment = cgutils.alloca_once(builder, ir.LiteralStructType([_I64, _I64]))
+    _call(builder, "clock_gettime", _I32, _I32(time.CLOCK_MONOTONIC), moment)
+    seconds, nanoseconds = (builder.extract_value(builder.load(moment), field) for field in range(2))
+    return builder.add(builder.mul(seconds, _I64(10**9)), nanoseconds)
 
 
 @_primitive(types.void, types.int64)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-RECORD_WORDS = 32  # an operation's address, its number of tasks, then its arguments
+HEADER_WORDS = 3  # an operation's address, its number of tasks, and whether they are repeatable
+RECORD_WORDS = 32  # the header, then the arguments
 
 Argument = int | float | Tensor | np.ndarray | None
 _PADDING = array("q", [0] * RECORD_WORDS)
@@ -27,9 +28,12 @@ class Tape:
         self._words = array("q")
         self._memory: list[Any] = []
 
-    def add(self, operation: Any, tasks: int, *arguments: Argument) -> None:
-        """Append an operation whose tasks may run in any order, on any threads."""
-        words = [operation.address, tasks]
+    def add(self, operation: Any, tasks: int, *arguments: Argument, repeatable: bool = False) -> None:
+        """Append an operation whose tasks may run in any order, on any threads.
+
+        A repeatable task writes nothing before `may_write`, and takes no address from memory that others write.
+        """
+        words = [operation.address, tasks, repeatable]
         for argument in arguments:
             if isinstance(argument, int):
                 words.append(argument)

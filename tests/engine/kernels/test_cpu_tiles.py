@@ -1,5 +1,7 @@
 """The tiles of processors that this machine may not be."""
 
+import os
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from embermesh.engine.kernels.cpu.executor import Executor
 from embermesh.engine.kernels.cpu.kernels import CpuKernels
 from embermesh.engine.kernels.cpu.native import BFLOAT16
 from embermesh.engine.kernels.cpu.tape import Tape
+from embermesh.engine.kernels.interface import Norm
 from tests.engine.kernels.backends import CpuBackend
 
 SUMS, PAIRS, LANES = "<16 x float>", "<32 x bfloat>", "<16 x i32>"
@@ -64,3 +67,21 @@ def test_the_largest_tile_keeps_its_sums_in_registers(processor, instruction, co
     loop = assembly[assembly.index("prefetch") :].split("\tjne")[0]
     assert loop.count(instruction) == count
     assert not [line for line in loop.splitlines() if "mm" in line and "%rsp" in line]
+
+
+def test_results_are_the_same_when_threads_keep_losing_their_cores():
+    backend, crowded = CpuBackend(torch.bfloat16), Executor(4 * os.cpu_count())
+    weight, buffers, results = (
+        backend.matrix(backend.random(512, 512) / 22),
+        [backend.blank(7, 512) for _ in range(2)],
+        [],
+    )
+    for executor in (Executor(1), crowded, crowded, crowded):
+        buffers[0].fill_(1)
+        kernels = CpuKernels(tape := Tape(), executor.threads)
+        for turn in range(3000):
+            kernels.linear(buffers[turn % 2], weight, None, buffers[1 - turn % 2])
+            kernels.norm(buffers[1 - turn % 2], None, Norm(torch.ones(512), None, 1e-6, False), buffers[1 - turn % 2])
+        executor.submit(tape.finish()).wait()
+        results.append(buffers[0].clone())
+    assert all(torch.equal(result, results[0]) for result in results)
