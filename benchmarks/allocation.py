@@ -16,7 +16,7 @@ from embermesh.control.simulator import Costs, RandomAllocator, Shape, Simulator
 from embermesh.services.load import percentiles
 
 # SmolLM2-360M on two Zen 3 cores, as `benchmarks.cpu` and `benchmarks.cold` measure it. Peers are 10 Gbit/s away.
-COSTS = Costs(738 << 20, 0.004, 3.3e-3, 1.2e-6, 0.024, 120e9, 4.6e9, 1.25e9)
+COSTS = Costs(690 << 20, 0.002, 3.2e-3, 0.8e-6, 0.021, 120e9, 4.6e9, 1.25e9)
 SHAPE = Shape(nodes=16, device_models=2, dram_models=2, ssd_models=16)
 POLICIES = {
     "random": RandomAllocator,

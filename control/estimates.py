@@ -1,5 +1,6 @@
 """How long loads and prefills take, learnt from those that workers have timed."""
 
+import operator
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class Fit:
 
     def seconds(self, terms: Sequence[float]) -> float:
         """The estimate for these amounts."""
-        return sum(map(float.__mul__, self.costs, map(float, terms)))
+        return sum(map(operator.mul, self.costs, terms))
 
     def learn(self, terms: Sequence[float], seconds: float) -> None:
         """Add a measurement. A cost whose term is absent from it forgets nothing."""

@@ -1,7 +1,9 @@
 """Where a request goes when its model has no replica: wherever its first token is expected soonest."""
 
+import math
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from .index import ABSENT, Index, Replica, WorkerState
@@ -32,7 +34,7 @@ def place(
     index: Index, checkpoint: str, tokens: int, avoid: Collection[str] = (), migrate: bool = True
 ) -> list[Option]:
     """The options for a request of so many tokens, best first. Empty if no worker can serve it."""
-    options = [_stay(index, worker, checkpoint, tokens) for worker in _candidates(index, checkpoint, avoid)]
+    options = _weigh(index, checkpoint, tokens, _candidates(index, checkpoint, avoid))
     if migrate and options:
         best_s = min(option.seconds for option in options)
         blocked = sorted((o for o in options if o.blockers and o.load_s + o.resume_s < best_s), key=lambda o: o.load_s)
@@ -43,7 +45,21 @@ def place(
 
 def with_room(index: Index, checkpoint: str, tokens: int, avoid: Collection[str]) -> Option | None:
     """The best worker on which a model would displace no request."""
-    return next((option for option in place(index, checkpoint, tokens, avoid, False) if not option.blockers), None)
+    roomy = [worker for worker in _candidates(index, checkpoint, avoid) if _has_room(index, worker, checkpoint)]
+    return min(_weigh(index, checkpoint, tokens, roomy), key=lambda option: option.seconds, default=None)
+
+
+def _weigh(index: Index, checkpoint: str, tokens: int, workers: list[WorkerState]) -> list[Option]:
+    """Workers in order of their load time, until that alone rules the rest out."""
+    loads_s = [index.estimates.load_s(worker.node, index.load_size(worker, checkpoint)) for worker in workers]
+    least_resume_s = index.estimates.resume_s(checkpoint, index.models[checkpoint].size_bytes, tokens)
+    options, best_s = [], math.inf
+    for load_s, worker in sorted(zip(loads_s, workers, strict=True), key=itemgetter(0)):
+        if len(options) >= _SAMPLE and load_s + least_resume_s >= best_s:
+            break
+        options.append(_stay(index, worker, checkpoint, tokens, load_s))
+        best_s = min(best_s, options[-1].seconds)
+    return options
 
 
 def _candidates(index: Index, checkpoint: str, avoid: Collection[str]) -> list[WorkerState]:
@@ -66,25 +82,32 @@ def _candidates(index: Index, checkpoint: str, avoid: Collection[str]) -> list[W
     return sorted((index.workers[name] for name in names), key=lambda worker: -worker.free_bytes)
 
 
-def _stay(index: Index, worker: WorkerState, checkpoint: str, tokens: int) -> Option:
+def _has_room(index: Index, worker: WorkerState, checkpoint: str, gone: Collection[str] = ()) -> bool:
+    """Whether the model fits beside the worker's busy ones, other than those that are `gone`."""
+    if worker.replicas.get(checkpoint, ABSENT).claimed_bytes:
+        return True
+    weight_bytes = all_bytes = index.models[checkpoint].size_bytes
+    for name, replica in worker.replicas.items():
+        if replica.busy and name != checkpoint and name not in gone and (model := index.models.get(name)):
+            weight_bytes += model.size_bytes
+            all_bytes += max(replica.claimed_bytes, model.size_bytes)
+    return all_bytes < worker.capacity_bytes and weight_bytes <= worker.weight_capacity_bytes
+
+
+def _stay(index: Index, worker: WorkerState, checkpoint: str, tokens: int, load_s: float) -> Option:
     """Leave the worker's requests where they are. Its models share its time equally, and its node's tiers."""
     estimates, size_bytes = index.estimates, index.models[checkpoint].size_bytes
     own = worker.replicas.get(checkpoint, ABSENT)
     others = [
         (name, r) for name, r in worker.replicas.items() if r.busy and name != checkpoint and name in index.models
     ]
-    weight_bytes = size_bytes + sum(index.models[name].size_bytes for name, _ in others)
-    all_bytes = max(own.claimed_bytes, size_bytes + 1) + sum(_claim(index, *other) for other in others)
     queue_s, blockers = 0.0, []
-    if not own.claimed_bytes and (all_bytes > worker.capacity_bytes or weight_bytes > worker.weight_capacity_bytes):
-        for work_s, name, replica in sorted((_work_s(index, *other), *other) for other in others):
+    if not _has_room(index, worker, checkpoint):
+        for work_s, name in sorted((_work_s(index, name, replica), name) for name, replica in others):
             queue_s = work_s * len(others)
             blockers.append(name)
-            all_bytes -= _claim(index, name, replica)
-            weight_bytes -= index.models[name].size_bytes
-            if all_bytes <= worker.capacity_bytes and weight_bytes <= worker.weight_capacity_bytes:
+            if _has_room(index, worker, checkpoint, blockers):
                 break
-    load_s = estimates.load_s(worker.node, index.load_size(worker, checkpoint))
     if load_s and not own.loading:
         queue_s = max(queue_s, _loads_ahead_s(index, worker.node))
     resume_s = estimates.resume_s(checkpoint, size_bytes, tokens + own.backlog_tokens) * (
@@ -105,10 +128,6 @@ def _clear(index: Index, blocked: Option, avoid: Collection[str]) -> Option | No
         taken.add(refuge.worker)
         queue_s = max(queue_s, refuge.seconds)
     return blocked._replace(kind="migrate", queue_s=queue_s, moves=tuple(moves))
-
-
-def _claim(index: Index, checkpoint: str, replica: Replica) -> int:
-    return max(replica.claimed_bytes, index.models[checkpoint].size_bytes)
 
 
 def _work_s(index: Index, checkpoint: str, replica: Replica) -> float:

@@ -55,7 +55,7 @@ class CpuKernels:
             source = (self._rounded, 2 * stride)
         panels, panel_bytes, together = -(-width // PANEL), _strided(weight)[1], self._processor.panels
         most = min(
-            _TASK_BYTES // panel_bytes, panels // (8 * self._threads), THREAD_SCRATCH_BYTES // LINE_BYTES // (rows + 1)
+            _TASK_BYTES // panel_bytes, panels // (8 * self._threads), THREAD_SCRATCH_BYTES // LINE_BYTES // (rows + 2)
         )
         task_panels = max(most // together, 1) * together
         operands = (tiles_for(self._processor, kind, dot).table, *source, weight, bias, *_strided(out))

@@ -3,7 +3,20 @@
 from typing import Any
 
 from .executor import may_write
-from .native import LINE_BYTES, PANEL, bfloat16_bits, call, floats, halves, helper, ints, longs, operation
+from .native import (
+    LINE_BYTES,
+    PANEL,
+    add_lines,
+    bfloat16_bits,
+    call,
+    floats,
+    halves,
+    helper,
+    ints,
+    longs,
+    operation,
+    prefetch,
+)
 
 _STREAM_AHEAD_BYTES = 2048
 
@@ -23,7 +36,12 @@ def linear(a: Any, task: int, scratch: int) -> None:
     first = task * task_panels
     end = min(first + task_panels, (width + PANEL - 1) // PANEL)
     ints(scratch)[0] = 0  # a block table of one piece
-    sums, sums_stride = scratch + LINE_BYTES, task_panels * LINE_BYTES
+    biases, sums_stride, out = scratch + LINE_BYTES, task_panels * LINE_BYTES, out + first * LINE_BYTES
+    sums = biases + sums_stride
+    for column in range((end - first) * PANEL):
+        floats(biases)[column] = 0
+    for column in range(min(end * PANEL, width) - first * PANEL if bias else 0):
+        floats(biases)[column] = floats(bias)[first * PANEL + column]
     passes = (rows + tiles[0] - 1) // tiles[0]
     step = (LINE_BYTES + passes - 1) // passes
     for turn in range(passes):
@@ -31,16 +49,15 @@ def linear(a: Any, task: int, scratch: int) -> None:
         lead = _STREAM_AHEAD_BYTES if passes == 1 else task_panels * panel_bytes + turn * panel_bytes // passes
         for panel in range(first, end, tiles[1]):
             source, target = weight + panel * panel_bytes, sums + row * sums_stride + (panel - first) * LINE_BYTES
+            for line in range(row, row + count):
+                prefetch(out + line * out_stride + (panel - first) * LINE_BYTES)
             tile = tiles[2 * count + min(tiles[1], end - panel) - 1]
             operands = (x + row * x_stride, x_stride, source, panel_bytes, depth, scratch, depth)
             call(tile, operands + (target, sums_stride, source + lead, step))  # noqa: RUF005 (Numba cannot unpack)
     if may_write(scratch):
         for row in range(rows):
-            result, output = floats(sums + row * sums_stride), floats(out + row * out_stride + first * LINE_BYTES)
-            for column in range((end - first) * PANEL):
-                output[column] = result[column]
-            for column in range(min(end * PANEL, width) - first * PANEL if bias else 0):
-                output[column] += floats(bias + first * LINE_BYTES)[column]
+            for line in range(0, (end - first) * LINE_BYTES, LINE_BYTES):
+                add_lines(out + row * out_stride + line, sums + row * sums_stride + line, biases + line)
 
 
 @operation

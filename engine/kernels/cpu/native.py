@@ -139,6 +139,14 @@ def prefetch(builder: Any, address: Any) -> None:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
 
 
+@_primitive(types.void, types.int64, types.int64, types.int64)
+def add_lines(builder: Any, target: Any, first: Any, second: Any) -> None:
+    """Write the sums of two runs of PANEL floats."""
+    line = ir.VectorType(_F32, PANEL).as_pointer()
+    a, b = (builder.load(builder.inttoptr(address, line), align=4) for address in (first, second))
+    builder.store(builder.fadd(a, b), builder.inttoptr(target, line), align=4)
+
+
 def _call_address(typing: Any, address: Any, arguments: Any) -> Any:
     """Call the native function at `address` with a tuple of integers and addresses."""
 
