@@ -1,7 +1,9 @@
 """Carries out the controller's decisions on workers and loaders."""
 
 import asyncio
+import math
 import time
+from collections import Counter
 from collections.abc import Iterable
 
 import structlog
@@ -16,37 +18,43 @@ log = structlog.get_logger()
 
 # How long after an action the same one is not taken again, since it may have had no room, or no effect.
 _PAUSES_S = {"install": 0.2, "retire": 0.2, "warm": 1.0, "spare": 5.0, "preload": 30.0, "fetch": 30.0}
+_INSTALL_TRIES = 10
+_REFUSAL_PAUSE_S = 15.0
 
 
 class Performer:
     """Runs each action once at a time, and only one background transfer per node."""
 
     def __init__(self, fleet: Fleet, changes: Changes) -> None:
-        self.refusals: dict[Action, str] = {}  # installs that failed for a reason that trying again will not cure
+        self.refusals: dict[Action, str] = {}  # why an install keeps failing
         self.halted: list[str] = []  # checkpoints that are not to be brought up any tier
         self._fleet, self._changes = fleet, changes
-        self._running: set[Action] = set()
+        self.running: set[Action] = set()
         self._paused: dict[Action, float] = {}
+        self._failures = Counter[Action]()
         self._kept: dict[tuple[str, int], set[str]] = {}
 
     def perform(self, actions: Iterable[Action]) -> None:
         """Start those of the actions that are called for now which are not under way."""
-        actions, now_s, index = list(actions), time.monotonic(), self._fleet.index
+        actions, now_s, index = dict.fromkeys(actions), time.monotonic(), self._fleet.index
         self.refusals = {action: reason for action, reason in self.refusals.items() if action in actions}
-        self._paused = {action: until_s for action, until_s in self._paused.items() if until_s > now_s}
+        self._failures = Counter({action: count for action, count in self._failures.items() if action in actions})
+        self._paused = {
+            a: until_s
+            for a, until_s in self._paused.items()
+            if now_s < until_s and (until_s < math.inf or a in actions)
+        }
         for action in actions:
-            transferring = action.target in index.nodes and any(a.target == action.target for a in self._running)
+            transferring = action.target in index.nodes and any(a.target == action.target for a in self.running)
             halted = action.checkpoint in self.halted and action.kind not in ("install", "retire")
-            if not (
-                transferring or halted or action in self._running or action in self._paused or action in self.refusals
-            ):
-                self._running.add(action)
+            if not (transferring or halted or action in self.running or action in self._paused):
+                self.running.add(action)
                 spawn(self._perform(action))
 
     async def halt(self, checkpoint: str) -> None:
         """Add a checkpoint to `halted`, and wait for the actions on it that have begun."""
         self.halted.append(checkpoint)
-        await self._changes.until(lambda: all(action.checkpoint != checkpoint for action in self._running))
+        await self._changes.until(lambda: all(action.checkpoint != checkpoint for action in self.running))
 
     def keep(self) -> None:
         """Tell each worker which of its models are some model's minimum of replicas."""
@@ -60,17 +68,20 @@ class Performer:
         self._kept = kept
 
     async def _perform(self, action: Action) -> None:
+        pause_s = _PAUSES_S[action.kind]
         try:
             await self._call(action)
             await self._fleet.refresh(action.target)
         except (RayError, KeyError) as error:  # a target that has gone is the pool's business
             if isinstance(error, RayTaskError):
                 log.info("an action failed", **action._asdict(), error=cause_of(error))
-                if action.kind == "install" and isinstance(error.cause, ValueError):
-                    self.refusals[action] = cause_of(error)
+                self._failures[action] += 1
+                hopeless = isinstance(error.cause, ValueError)  # the model cannot fit
+                if action.kind == "install" and (hopeless or self._failures[action] >= _INSTALL_TRIES):
+                    self.refusals[action], pause_s = cause_of(error), math.inf if hopeless else _REFUSAL_PAUSE_S
         finally:
-            self._running.discard(action)
-            self._paused[action] = time.monotonic() + _PAUSES_S[action.kind]
+            self.running.discard(action)
+            self._paused[action] = time.monotonic() + pause_s
             self._changes.note()
             asyncio.get_running_loop().call_later(_PAUSES_S[action.kind], self._changes.note)
 

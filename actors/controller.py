@@ -47,9 +47,9 @@ class Controller:
         self._changes, self._route_changes = Changes(), Changes()
         self._routes, self._serial = NO_ROUTES, (0, 0)
         self._migrations = deque[dict[str, Any]](maxlen=_MIGRATIONS_KEPT)
-        self._requested_workers = 0
+        self._requested_workers: int | None = None
         self._in_office, self._stopping = asyncio.Event(), asyncio.Event()
-        spawn(self._run())
+        spawn(self._run()).add_done_callback(lambda _: os._exit(1))  # for a successor to start afresh
 
     async def routes(self, known: Serial | None) -> tuple[Serial, Routes]:
         """The routing table, once it is another than `known`."""
@@ -179,7 +179,8 @@ class Controller:
     async def _run(self) -> None:
         journal = self._journal
         await journal.open()
-        fleet = self._fleet = Fleet(self._pool, *await self._pool.members.remote(None), journal.epoch, self._changes)
+        version, members = await self._pool.members.remote(None)
+        fleet = self._fleet = Fleet(self._pool, version, members, journal.epoch, journal.adopting, self._changes)
         self._performer, self._allocator = Performer(fleet, self._changes), Allocator(fleet.index)
         self._registry = Registry(journal, fleet, self._performer, self._changes, self._config.dtype)
         if adopting := journal.adopting:
@@ -208,9 +209,10 @@ class Controller:
     def _ask_for_workers(self) -> None:
         """Tell Ray's autoscaler how many workers there is work for, if the pool may grow."""
         members, unmet, most = self._fleet.members, self._allocator.unmet, self._config.pools.decode.workers
-        count = len(members.workers) + unmet if unmet else 0
-        if self._config.address and (count := min(count, most or count)) != self._requested_workers:
+        present = len(members.workers)
+        count = min(present + unmet, most or present + unmet) if present else 1
+        if self._config.address and (count := count if count > present else 0) != self._requested_workers:
             self._requested_workers = count
-            cpus = max(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"])
+            cpus = max(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"]) or 1
             bundles = [{"GPU": 1} if members.gpu else {"CPU": int(cpus)}] * count
             spawn(asyncio.to_thread(request_resources, bundles=bundles))

@@ -10,6 +10,7 @@ from ray.exceptions import RayError
 
 from ..control.estimates import Estimates, LoadSize
 from ..control.index import Copy, Index, NodeState, Replica, WorkerState
+from ..loader.checkpoint import CHUNK_BYTES
 from .pool import Member, Members
 from .waiting import Changes, spawn
 
@@ -20,19 +21,21 @@ _NODE_PERIOD_S = 2.0
 class Fleet:
     """A worker is in the index from its first report until its process ends. A node stays while its loader restarts."""
 
-    def __init__(self, pool: Any, version: int, members: Members, epoch: int, changes: Changes) -> None:
+    def __init__(self, pool: Any, version: int, members: Members, epoch: int, adopting: bool, changes: Changes) -> None:
         self.members, self.epoch = members, epoch
         self.index = Index(Estimates(members.gpu))
         self.reports: dict[str, dict[str, Any]] = {}  # the last one of each worker and node
-        self._changes = changes
+        self._changes, self._was_whole = changes, adopting
         self._followers: dict[tuple[str, int], asyncio.Task] = {}  # by name and process
         self._adopt(members)
         spawn(self._follow_pool(pool, version))
 
     @property
     def settled(self) -> bool:
-        """Whether every member has come up and reported, or has failed to."""
-        return not self.members.starting and {*self.members.workers, *self.members.loaders} <= self.reports.keys()
+        """Whether every live member has reported. A new mesh also waits for the others to come up, or fail to."""
+        reported = {*self.members.workers, *self.members.loaders} <= self.reports.keys()
+        self._was_whole |= reported and not self.members.starting
+        return reported and self._was_whole
 
     async def refresh(self, name: str) -> None:
         """Bring a worker or a node up to date, if it is still there."""
@@ -134,7 +137,7 @@ class Fleet:
             last_load = self.reports.get(node, {}).get("checkpoints", {}).get(checkpoint, {}).get("last_load")
             if last_load and checkpoint in self.index.models:
                 moved = {stage: figures["bytes"] for stage, figures in last_load["stages"].items()}
-                dram, remote = min(moved.get("dram", 0), loaded_bytes), moved.get("remote", 0)
-                self.index.estimates.learn_load(
-                    node, LoadSize(dram, 0 if remote else loaded_bytes - dram, remote), seconds
-                )
+                whole = -(-loaded_bytes // CHUNK_BYTES) * CHUNK_BYTES  # the index counts whole pages
+                dram = whole * min(moved.get("dram", 0) / loaded_bytes, 1)
+                remote = self.index.models[checkpoint].size_bytes * ("remote" in moved)
+                self.index.estimates.learn_load(node, LoadSize(dram, 0 if remote else whole - dram, remote), seconds)

@@ -43,11 +43,14 @@ class Journal:
     async def open(self) -> None:
         """Wait for the lease, read the state, and keep renewing."""
         last_epoch, copy = await self._pool.recall.remote()
+        lost = False  # a try that fails halfway leaves a store that no longer looks it
         while not self.epoch:
             try:
                 if not (lease := await asyncio.to_thread(self._store.acquire, self._holder, last_epoch)):
                     raise StoreError("Another mesh holds the lease on the store.")
-                self.state = copy if lease.previous_epoch < last_epoch else await asyncio.to_thread(self._store.read)
+                stored = await asyncio.to_thread(self._store.read)
+                lost = lost or lease.previous_epoch < last_epoch or not stored
+                self.state = copy if lost and last_epoch else stored
                 await asyncio.to_thread(self._store.write, lease, self.state, True)
                 self._lease, self.epoch, self.adopting, self.error = lease, lease.epoch, last_epoch > 0, None
             except (StoreError, Fenced) as error:

@@ -15,6 +15,7 @@ from ..loader.recipe import Layout, Recipe, SourceTensor
 from .journal import Fence
 from .logs import configure_logs
 
+WATCH = "watch"  # threads of their own, for the calls that must not queue behind transfers
 RECIPE_VERSION = 1  # raise it when the same source should give another checkpoint
 
 
@@ -63,6 +64,7 @@ class TierLoader:
         """The process id, once the loader is up. It has no engine, and so no address."""
         return os.getpid(), None
 
+    @ray.method(concurrency_group=WATCH)
     def heartbeat(self, after_s: float) -> float:
         """Answer after a while, if the process is still running."""
         time.sleep(after_s)
@@ -102,6 +104,7 @@ class TierLoader:
         else:
             getattr(self._node, how)(checkpoint)
 
+    @ray.method(concurrency_group=WATCH)
     def report(self, epoch: int, peers: list[tuple[str, int]]) -> dict[str, Any]:
         """Learn of the other nodes' loaders. Returns the tiers, the checkpoints in them, and conversions under way."""
         self._fence.check(epoch)

@@ -5,6 +5,7 @@ import itertools
 import os
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ray.exceptions import RayError
 
 from ..control.config import MeshConfig
 from .journal import Fence
-from .loader import LoaderSettings, TierLoader
+from .loader import WATCH, LoaderSettings, TierLoader
 from .logs import configure_logs
 from .supervision import cause_of, on_node, outlive
 from .waiting import Changes, spawn
@@ -27,6 +28,7 @@ POOL_NAME, CONTROLLER_NAME = "decode-pool", "controller"
 
 _NODE_POLL_S = 1.0
 _RETRY_S = 2.0
+_CONTROLLER_START_S = 60.0
 _RAM_SHARE = 0.45  # of what Ray found free, for the DRAM tier, and on CPUs again for all workers' pages
 
 
@@ -100,7 +102,8 @@ class DecodePool:
     async def _follow_nodes(self) -> None:
         while True:
             await asyncio.sleep(_NODE_POLL_S)
-            self._update_nodes(await asyncio.to_thread(ray.nodes))
+            with suppress(RayError):
+                self._update_nodes(await asyncio.to_thread(ray.nodes))
 
     def _update_nodes(self, nodes: list[dict[str, Any]]) -> None:
         wanted, resource = self._config.pools.decode.workers, "GPU" if self._gpu else "CPU"
@@ -148,7 +151,7 @@ class DecodePool:
         node, name = self._nodes[ray_node], f"decode-{next(self._worker_numbers)}"
         here: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": on_node(ray_node)}
         if not node.keepers:
-            loader = ray.remote(TierLoader).options(max_concurrency=64, **here)
+            loader = ray.remote(concurrency_groups={WATCH: 4})(TierLoader).options(max_concurrency=32, **here)
             self._keep(self._loaders, node.name, ray_node, lambda: loader.remote(node.settings.loader))
         worker = ray.remote(Worker).options(num_gpus=int(self._gpu), **here)
         self._keep(self._workers, name, ray_node, lambda: worker.remote(node.settings))
@@ -169,10 +172,12 @@ class DecodePool:
             while True:
                 actor = create()
                 try:
-                    members[name] = Member(actor, self._nodes[ray_node].name, *await actor.start.remote())
+                    started = await asyncio.wait_for(actor.start.remote(), self._config.pools.decode.step_timeout_s)
+                    members[name] = Member(actor, self._nodes[ray_node].name, *started)
                     self._errors.pop(name, None)
-                except RayError as error:
-                    self._errors[name] = cause_of(error)
+                except (RayError, TimeoutError) as error:
+                    late = "It did not come up within step_timeout_s. Another job may hold its device."
+                    self._errors[name] = late if isinstance(error, TimeoutError) else cause_of(error)
                     log.error("cannot start", name=name, error=self._errors[name])
                 self._starting.discard(name)
                 self._changes.note()
@@ -189,10 +194,12 @@ class DecodePool:
     async def _watch_controller(self) -> None:
         """Ray restarts a controller that has died, but would leave one that hangs."""
         while True:
-            try:
+            with suppress(ValueError, RayError):  # it is not up yet
                 controller: Any = await asyncio.to_thread(ray.get_actor, CONTROLLER_NAME)
-                pid, ray_node = await controller.whereabouts.remote()
-                fate = await outlive(controller, pid, ray_node, self._config.pools.decode)
-                log.warning("replacing", name=CONTROLLER_NAME, pid=pid, reason=fate)
-            except (ValueError, RayError):  # it is not up yet
-                await asyncio.sleep(_NODE_POLL_S)
+                try:
+                    pid, ray_node = await asyncio.wait_for(controller.whereabouts.remote(), _CONTROLLER_START_S)
+                    fate = await outlive(controller, pid, ray_node, self._config.pools.decode)
+                    log.warning("replacing", name=CONTROLLER_NAME, pid=pid, reason=fate)
+                except TimeoutError:
+                    ray.kill(controller, no_restart=False)
+            await asyncio.sleep(_NODE_POLL_S)

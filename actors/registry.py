@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ log = structlog.get_logger()
 
 MODELS, REGISTRATIONS, DISCARDS = "models", "registrations", "discards"
 
+_CONVERSIONS_PER_NODE = 3
 _LOADER_DEATHS = 3  # that one conversion survives
 _REQUESTS_PER_REPLICA = {False: 8, True: 64}  # on CPUs and on GPUs
 
@@ -52,6 +53,8 @@ class Registry:
         self._journal, self._fleet, self._performer, self._changes = journal, fleet, performer, changes
         self._dtype: DTypeSetting = dtype
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._converting = Counter[str]()  # by node, with those that wait their turn
+        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_CONVERSIONS_PER_NODE))
         self.models = {
             name: Model(ModelSpec(**record["spec"]), record["created"], record)
             for name, record in journal.read(MODELS).items()
@@ -115,7 +118,7 @@ class Registry:
             self._track()
 
     async def _register(self, model: Model, spec: ModelSpec) -> None:
-        workers, refused, old = self._fleet.index.workers, self._performer, model.stored
+        workers, performer, old = self._fleet.index.workers, self._performer, model.stored
         await self._changes.until(lambda: self._fleet.members.loaders.keys() & self._fleet.reports.keys())
         dtype: DTypeSetting = spec.dtype or self._dtype
         variant = variant_of(dtype, self._fleet.members.gpu)
@@ -125,11 +128,12 @@ class Registry:
         self._track()
 
         def refusals() -> list[str]:
-            return [r for worker in workers if (r := refused.refusals.get(Action("install", worker, checkpoint.id)))]
+            return [r for worker in workers if (r := performer.refusals.get(Action("install", worker, checkpoint.id)))]
 
         def answered() -> bool:
             ready = sum(checkpoint.id in worker.contexts for worker in workers.values())
-            return 0 < len(workers) == ready + len(refusals())
+            retiring = any(Action("retire", worker, checkpoint.id) in performer.running for worker in workers)
+            return 0 < len(workers) == ready + len(refusals()) and not retiring
 
         await self._changes.until(lambda: answered() or node not in self._fleet.members.nodes)
         if not answered():  # the only copy may have left with its node
@@ -149,8 +153,10 @@ class Registry:
             await self._changes.until(lambda: self._nodes_by_fitness(known))
             node = self._nodes_by_fitness(known)[0]
             loader = fleet.members.loaders[node]
+            self._converting[node] += 1
             try:
-                checkpoint = await loader.actor.prepare.remote(fleet.epoch, spec.name, spec.source, dtype, known)
+                async with self._turns[node]:
+                    checkpoint = await loader.actor.prepare.remote(fleet.epoch, spec.name, spec.source, dtype, known)
                 await fleet.refresh(node)
                 return node, checkpoint
             except RayError as error:
@@ -158,6 +164,8 @@ class Registry:
                     status = 400 if isinstance(error, RayTaskError) else 503
                     raise MeshError(status, cause_of(error), "bad_model", "source") from None
                 await self._changes.until(lambda: fleet.members.loaders.get(node) != loader)  # noqa: B023
+            finally:
+                self._converting[node] -= 1
 
     def _nodes_by_fitness(self, checkpoint: str | None) -> list[str]:
         """Nodes that have the checkpoint come first, then those with the fewest others, which spreads them."""
@@ -167,7 +175,11 @@ class Registry:
 
         def unfitness(node: str) -> tuple[bool, bool, int]:
             copy = reports[node]["checkpoints"].get(checkpoint)
-            return not copy, not (copy and copy["on_ssd"]), len(self._fleet.index.nodes[node].copies)
+            return (
+                not copy,
+                not (copy and copy["on_ssd"]),
+                len(self._fleet.index.nodes[node].copies) + self._converting[node],
+            )
 
         return sorted(reports, key=unfitness)
 

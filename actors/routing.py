@@ -20,7 +20,7 @@ def build_routes(fleet: Fleet, registry: Registry, before: Routes) -> Routes:
             created=model.created,
             context=min(contexts.values(), default=last_context),
             vocab_size=architecture["vocab_size"],
-            able=tuple(worker for worker in contexts if worker not in index.draining),
+            able=tuple(worker for worker in contexts if worker not in index.draining) or tuple(contexts),
             warm=tuple(worker for worker in index.models[checkpoint.id].serving if worker in contexts),
         )
     return Routes(

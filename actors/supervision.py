@@ -27,11 +27,10 @@ async def outlive(actor: Any, pid: int, ray_node: str, limits: PoolConfig) -> st
     """
     try:
         while True:
-            beat = asyncio.ensure_future(actor.heartbeat.remote(_HEARTBEAT_S))
+            beat = asyncio.ensure_future(actor.heartbeat.options(max_task_retries=0).remote(_HEARTBEAT_S))
             await asyncio.wait([beat], timeout=limits.hang_timeout_s)
-            if (
-                await asyncio.wait_for(beat, _HEARTBEAT_S) > limits.step_timeout_s
-            ):  # a second wait, in case we stood still
+            # The second wait is in case it was this process that stood still.
+            if await asyncio.wait_for(beat, _HEARTBEAT_S) > limits.step_timeout_s:
                 break
     except RayError:
         return "died"

@@ -88,9 +88,14 @@ class Cluster:
 
     def add_node(self) -> str:
         """Returns Ray's id for it."""
-        print(file=self._host.stdin, flush=True)
+        print("add", file=self._host.stdin, flush=True)
         ray_node, self.raylets[ray_node] = self._answer()
         return ray_node
+
+    def requested_nodes(self) -> int:
+        """The bundles of resources that Ray's autoscaler has been asked for."""
+        print("requested", file=self._host.stdin, flush=True)
+        return self._answer()
 
     def signal_node(self, ray_node: str, how: signal.Signals) -> None:
         """Send a signal to all of a node's processes at once."""
@@ -118,17 +123,23 @@ class Cluster:
 
 
 def _host_cluster(scratch: Path) -> int:
-    """Start a head, then a node for each line of input."""
+    """Start a head, then answer a command on each line of input."""
     os.environ.update(quiet_environment(scratch, Path(os.environ["RAY_AUTH_TOKEN_PATH"])), RAY_TMPDIR=str(scratch))
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
     from ray.cluster_utils import Cluster as RayCluster
 
     small = {"object_store_memory": 100 << 20, "plasma_directory": str(scratch)}
     head = {"num_cpus": 0, "include_dashboard": False, "_system_config": _NOTICE_LOST_NODES_SOON, **small}
     cluster = RayCluster(initialize_head=True, head_node_args=head, shutdown_at_exit=False)
     print("=" + json.dumps(cluster.address), flush=True)
-    for _ in sys.stdin:
-        node = cluster.add_node(wait=False, num_cpus=1, **small)
-        print("=" + json.dumps([node.node_id, node.all_processes["raylet"][0].process.pid]), flush=True)
+    for command in sys.stdin:
+        if command.strip() == "add":
+            node = cluster.add_node(wait=False, num_cpus=1, **small)
+            answer = [node.node_id, node.all_processes["raylet"][0].process.pid]
+        else:
+            constraints = get_cluster_resource_state(cluster.head_node.get_gcs_client()).cluster_resource_constraints
+            answer = sum(request.count for constraint in constraints for request in constraint.resource_requests)
+        print("=" + json.dumps(answer), flush=True)
     return 0
 
 

@@ -32,7 +32,9 @@ def gguf_of(llama_cpp: Path, model: str, folder: str = "gguf") -> Path:
         path.parent.mkdir(exist_ok=True)
         source = local_copy(model)
         script = llama_cpp / "convert_hf_to_gguf.py"
-        subprocess.run([sys.executable, script, source, "--outtype", "bf16", "--outfile", path], check=True)
+        subprocess.run(
+            [sys.executable, script, source, "--outtype", "bf16", "--outfile", path], check=True, capture_output=True
+        )
     return path
 
 

@@ -107,6 +107,17 @@ def run_mesh(folder: Path, models: list[Path], trace: list[Arrival]) -> dict[str
     return {"Embermesh": real, "Embermesh, simulated": [job.first_token_s or 0 for job in jobs]}
 
 
+def run_router(llama_cpp: Path, folder: Path, ggufs: list[Path], trace: list[Arrival]) -> list[float]:
+    """The better of two ways to keep its servers' spinning threads from fighting over the cores."""
+    cores, runs = len(os.sched_getaffinity(0)), []
+    for loaded in (1, FIT):
+        flags = "--models-dir", ggufs[0].parent, "--models-max", loaded, "-t", max(cores // loaded, 1)
+        with llama_server(llama_cpp, folder, *flags, "-c", 2048, "-np", 4, "--no-warmup") as router, uncached(ggufs):
+            runs.append(replay(router.url, trace))
+        print(f"llama.cpp with {loaded} loaded, ms: {percentiles(runs[-1], 1000)}", flush=True)
+    return min(runs, key=lambda seconds: (percentiles(seconds) or {})["p99"])
+
+
 def plot(times: dict[str, list[float]], path: Path) -> None:
     """Each system's distribution of first-token times."""
     from matplotlib import pyplot
@@ -128,7 +139,8 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=1.0, help="requests a second")
     parser.add_argument("--shrink", type=float, default=16.0, help="divides every request's tokens")
     parser.add_argument("--plot", type=Path)
-    options, threads = parser.parse_args(), len(os.sched_getaffinity(0))
+    parser.add_argument("--peers", nargs="*", choices=["llama", "ray"], default=["llama", "ray"])
+    options = parser.parse_args()
     trace = read_trace(options.trace, MODELS, options.requests, options.rate, options.shrink)
     models = make_models(options.llama_cpp / "replay")
     sources = [path / "model.safetensors" for path in models]
@@ -136,10 +148,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.llama_cpp) as name:
         folder = Path(name)
         times = run_mesh(folder, models, trace)
-        flags = "--models-dir", ggufs[0].parent, "--models-max", FIT, "-t", threads, "-c", 2048, "-np", 4, "--no-warmup"
-        with llama_server(options.llama_cpp, folder, *flags) as router, uncached(ggufs):
-            times["llama.cpp router"] = replay(router.url, trace)
-        for peer, flags in (("Ray Serve, multiplexed", ["--multiplex"]), ("Ray Serve, from zero", [])):
+        if "llama" in options.peers:
+            times["llama.cpp router"] = run_router(options.llama_cpp, folder, ggufs, trace)
+        for peer, flags in (("Ray Serve, multiplexed", ["--multiplex"]), ("Ray Serve, from zero", []))[
+            : 2 * ("ray" in options.peers)
+        ]:
             port = free_port()
             command = [sys.executable, "-m", "benchmarks.serve_peers", *models, "--port", port, "--fit", FIT, *flags]
             with Server(list(map(str, command)), folder / "serve.log", port) as server, uncached(sources):

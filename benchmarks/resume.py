@@ -48,6 +48,7 @@ def estimate_errors(mesh: Mesh, rounds: int) -> tuple[float, float]:
         estimate = wait_for(lambda: [d for d in mesh.status()["decisions"][-1:] if d["took_s"]])[0]["options"][0]
         loads.append(abs(estimate["load_s"] / mesh.model("m")["last_cold_start"]["weights_s"] - 1))
         resumes.append(abs(1000 * estimate["resume_s"] / first_token_ms(mesh.url, "m", tokens) - 1))
+        print(f"Off by {loads[-1]:.0%} of a {1000 * estimate['load_s']:.0f} ms load, and {resumes[-1]:.0%} of a resume")
         time.sleep(0.3)
     return statistics.median(loads), statistics.median(resumes)
 

@@ -51,7 +51,7 @@ class WorkerState:
     id: str
     node: str
     capacity_bytes: int
-    weight_capacity_bytes: int
+    weight_capacity_bytes: int  # on a CPU, its share of the DRAM tier
     contexts: Mapping[str, int] = field(default_factory=dict)  # of every checkpoint that it is ready to load
     replicas: dict[str, Replica] = field(default_factory=dict)  # only those with weights or requests
     free_bytes: int = 0  # pages that hold nothing at all
@@ -60,6 +60,10 @@ class WorkerState:
     def requests(self) -> int:
         """Its sequences, running or not."""
         return sum(replica.requests for replica in self.replicas.values())
+
+    def shared_bytes(self, size_bytes: int) -> int:
+        """What a model takes of the capacity for weights. One that exceeds it is copied, and takes next to none."""
+        return size_bytes if size_bytes <= self.weight_capacity_bytes else 1
 
 
 @dataclass

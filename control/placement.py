@@ -86,10 +86,11 @@ def _has_room(index: Index, worker: WorkerState, checkpoint: str, gone: Collecti
     """Whether the model fits beside the worker's busy ones, other than those that are `gone`."""
     if worker.replicas.get(checkpoint, ABSENT).claimed_bytes:
         return True
-    weight_bytes = all_bytes = index.models[checkpoint].size_bytes
+    all_bytes = index.models[checkpoint].size_bytes
+    weight_bytes = worker.shared_bytes(all_bytes)
     for name, replica in worker.replicas.items():
         if replica.busy and name != checkpoint and name not in gone and (model := index.models.get(name)):
-            weight_bytes += model.size_bytes
+            weight_bytes += worker.shared_bytes(model.size_bytes)
             all_bytes += max(replica.claimed_bytes, model.size_bytes)
     return all_bytes < worker.capacity_bytes and weight_bytes <= worker.weight_capacity_bytes
 

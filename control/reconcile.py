@@ -84,12 +84,16 @@ def _warm_workers(index: Index, checkpoint: str) -> list[str]:
 
 def _full_of_kept_models(index: Index, checkpoint: str) -> list[str]:
     """Workers where warming a model would evict another's minimum, which would then evict it in turn."""
-    kept = dict.fromkeys(index.workers, index.models[checkpoint].size_bytes)
+    kept = {name: [index.models[checkpoint].size_bytes] for name in index.workers}
     for name, model in index.models.items():
         for worker in model.serving[: model.min_replicas] if name != checkpoint else ():
-            kept[worker] = kept.get(worker, 0) + model.size_bytes
-    workers = index.workers.values()
-    return [w.id for w in workers if kept[w.id] > w.weight_capacity_bytes or kept[w.id] >= w.capacity_bytes]
+            kept.get(worker, []).append(model.size_bytes)
+    return [
+        name
+        for name, worker in index.workers.items()
+        if sum(map(worker.shared_bytes, kept[name])) > worker.weight_capacity_bytes
+        or sum(kept[name]) >= worker.capacity_bytes
+    ]
 
 
 def _rebalance(index: Index, checkpoint: str, serving: list[str]) -> list[Move]:

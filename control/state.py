@@ -40,7 +40,7 @@ class ModelRoute(NamedTuple):
     created: int
     context: int
     vocab_size: int
-    able: tuple[str, ...]  # workers that can load it, and are not draining
+    able: tuple[str, ...]  # workers that can load it; draining ones only if there is no other
     warm: tuple[str, ...]  # its replicas: the workers that take its requests without asking the controller
 
 

@@ -26,11 +26,11 @@ def held_back(lanes: Iterable[Lane], pool: PagePool, now_s: float) -> set[str]:
         return set()
     first = min(starving, key=lambda lane: lane.waiting[0].order)
     pages = pool.pages - _demand(first)
-    weight_pages = pool.max_weight_pages - first.layout.weight_pages
+    weight_pages = pool.max_weight_pages - pool.shared_pages(first)
     held = set()
     for lane in sorted((lane for lane in wanting if lane is not first), key=_demand):
         pages -= _demand(lane)
-        weight_pages -= lane.layout.weight_pages
+        weight_pages -= pool.shared_pages(lane)
         if min(pages, weight_pages) < 0 and lane.waiting and not lane.reserved_pages:
             rides_along = lane.active and (lane.loading or lane.waiting[0].order <= lane.loaded_for)
             if not rides_along and lane.waiting[0].order > first.waiting[0].order:

@@ -91,11 +91,20 @@ class Engine:
     def _start(self, step: Step, idle: bool) -> None:
         if idle:
             self._flight_since_s = time.monotonic()
-        try:
+        if step.layers:
             self._flight = _Flight(step, self.runners[step.model].start(step))
-        except LoaderError as error:  # from fetching a cold step's embeddings, before anything was queued
-            self._fail(step.model, error)
-            self._wake()
+        else:
+            threading.Thread(
+                target=self._fetch, args=(step, self.runners[step.model].look_up(step)), daemon=True
+            ).start()
+            self._wake()  # other models may have steps to run
+
+    def _fetch(self, step: Step, fetch: Callable[[], None]) -> None:
+        try:
+            fetch()
+            self._tell(self.scheduler.embeddings_arrived, step)
+        except Exception as error:
+            self._tell(self._fail, step.model, error)
 
     def _commit(self, flight: _Flight) -> list[TokenEvent]:
         result = flight.result()
@@ -137,7 +146,8 @@ class Engine:
 
     def _fail(self, model: str, error: Exception) -> None:
         retry = isinstance(error, SourceChanged)
-        self._failures += (Failure(request, str(error), retry) for request in self.scheduler.abort_all(model))
+        if model in self.runners:
+            self._failures += (Failure(request, str(error), retry) for request in self.scheduler.abort_all(model))
 
     def _tell(self, handler: Callable[..., object], *arguments: Any) -> None:
         self._news.put(partial(handler, *arguments))

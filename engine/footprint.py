@@ -49,6 +49,7 @@ def model_layout(
         vocab_size=a.vocab_size,
         max_rows=max_rows,
         max_logit_rows=max_logit_rows,
+        looks_up=checkpoint.tensors["embedding.weight"].lookup,
     )
 
     def pages_for(tokens: int) -> int:
@@ -62,9 +63,6 @@ def model_layout(
             f"its weights and one request need {pages_for(1) * page_mib:.0f} MiB, but a worker has "
             f"{pages * page_mib:.0f} MiB beside its workspace. Raise --device-memory."
         )
-    if layout.weight_pages > device.max_weight_pages:
-        raise ValueError(
-            f"its weights need {layout.weight_pages * page_mib:.0f} MiB of DRAM, where a CPU computes on them, but a "
-            f"worker's share is {device.max_weight_pages * page_mib:.0f} MiB. Raise --dram."
-        )
+    if not device.max_weight_pages:
+        raise ValueError(f"a worker's share of the DRAM tier is under {page_mib:.0f} MiB. Raise --dram.")
     return replace(layout, max_context=context)

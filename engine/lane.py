@@ -56,6 +56,16 @@ class Lane:
             self.waiting.remove(fairest)
             self.waiting.insert(0, fairest)
 
+    def is_in_the_way(self, index: int) -> bool:
+        """Whether a running sequence has several steps of prompt left, and a short prompt is behind it."""
+        sequence, rows = self.running[index], self.layout.max_rows
+        if sequence.length - sequence.computed <= 2 * rows:
+            return False
+        return any(
+            1 < other.length - other.computed <= rows or other.length == 1
+            for other in self.running[index + 1 :] + self.waiting[:1]
+        )
+
     def remaining_tokens(self) -> int:
         """The steps until all running sequences have probably ended. A long answer is likely to go on."""
         done = ((s.length - s.request.prompt_len, s.request.sampling.max_tokens) for s in self.running + self.waiting)

@@ -30,6 +30,7 @@ class ModelLayout:
     vocab_size: int
     max_rows: int  # in one step
     max_logit_rows: int  # rows of one step that get logits
+    looks_up: bool = False  # until all weights have arrived, a step first fetches its rows of the embedding table
 
     def most_blocks(self, tokens: int) -> list[int]:
         """Per cache group, the most blocks that a sequence of this length holds at once."""

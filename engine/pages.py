@@ -30,22 +30,25 @@ class PagePool:
         weights = lane.layout.weight_pages
         return (
             weights + kv_pages + sum(other.claimed_pages for other in others) <= self.pages
-            and weights + sum(other.layout.weight_pages for other in others) <= self.max_weight_pages
+            and sum(map(self.shared_pages, (lane, *others))) <= self.max_weight_pages
         )
+
+    def shared_pages(self, lane: Lane) -> int:
+        """What an active lane takes of `max_weight_pages`. Weights that exceed those stream through one of them."""
+        return 1 if self._streams(lane) else lane.layout.weight_pages
 
     def has_spare_for(self, lane: Lane) -> bool:
         """Whether the lane's missing weights fit in free pages that nobody has been promised."""
         missing = lane.layout.weight_pages - len(lane.weight_pages)
-        held = sum(len(other.weight_pages) for other in self.lanes.values())
-        return missing <= min(len(self.free), self.max_weight_pages - held) and self.fits(lane, 0)
+        return missing <= min(len(self.free), self.max_weight_pages - self._shared_held()) and self.fits(lane, 0)
 
     def load_weights(self, lane: Lane) -> None:
         """Start loading what a lane lacks, which `fits` has allowed."""
         first = len(lane.weight_pages)
         if missing := lane.layout.weight_pages - first:
-            held = sum(len(other.weight_pages) for other in self.lanes.values())
             lane.reserved_pages += 1  # so that it is not itself taken for idle
-            self._take_idle_weights(held + missing - self.max_weight_pages)
+            excess = self._shared_held() + (1 if self._streams(lane) else missing) - self.max_weight_pages
+            self._take_idle_weights(excess, shared_only=True)
             pages = self._take(missing)
             lane.reserved_pages -= 1
             lane.weight_pages += pages
@@ -103,9 +106,15 @@ class PagePool:
                         (a * BLOCK_UNIT_BYTES, b * BLOCK_UNIT_BYTES, size) for a, b in renamed.items()
                     ]
 
-    def _take_idle_weights(self, count: int) -> None:
+    def _streams(self, lane: Lane) -> bool:
+        return lane.layout.weight_pages > self.max_weight_pages
+
+    def _shared_held(self) -> int:
+        return sum(lane.loading if self._streams(lane) else len(lane.weight_pages) for lane in self.lanes.values())
+
+    def _take_idle_weights(self, count: int, shared_only: bool = False) -> None:
         for lane in sorted(self._idle_lanes(), key=lambda lane: lane.model in self.kept):
-            if (taken := min(count, len(lane.weight_pages))) > 0:
+            if (taken := min(count, len(lane.weight_pages))) > 0 and not (shared_only and self._streams(lane)):
                 self.drop_weights(lane, len(lane.weight_pages) - taken)
                 count -= taken
 

@@ -31,7 +31,10 @@ class PageMoves:
 
 @dataclass(frozen=True)
 class Step:
-    """A batch for one model. A step that meets weights still on their way runs as several ranges of layers."""
+    """A batch for one model. A step that meets weights still on their way runs as several ranges of layers.
+
+    The first range is empty if the step's embeddings have to be fetched.
+    """
 
     model: str
     spans: list[Span]  # single rows first

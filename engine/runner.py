@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +18,17 @@ from .kernels.interface import Kernels, LayerCache
 from .layers.activations import Batch
 from .layers.decoder import Decoder
 from .models.architecture import Architecture
-from .plan import Step, StepResult
+from .plan import Span, Step, StepResult
 from .sampling import Sampler
 from .workspace import StepShape, Workspace
 
 _RECORDED_STEPS = 16  # per model, on a device that captures decode steps on first use
+
+
+class _ColdStep(NamedTuple):
+    spans: list[Span]
+    inputs: Inputs
+    embeddings: bytearray  # if they were fetched: a table of just its tokens, which `inputs` are renumbered for
 
 
 class Runner:
@@ -47,7 +54,7 @@ class Runner:
         graphs = device.rehearse(self.weights, self._rehearsal(), [self._decode(rows) for rows in self._graph_rows])
         self._graphs = dict(zip(self._graph_rows, graphs, strict=True))
         self._record = lru_cache(_RECORDED_STEPS)(lambda rows: device.capture(self._decode(rows)))
-        self._cold_inputs: Inputs | None = None
+        self._cold: _ColdStep | None = None
 
     def start(self, step: Step) -> Callable[[], StepResult]:
         """Queue a step, and return a function that waits for its result."""
@@ -62,25 +69,31 @@ class Runner:
                 self._device.run(self._forward(self._workspace.batch(shape), step.layers))
         return self._sampler.start(step.spans if step.last else ())
 
+    def look_up(self, step: Step) -> Callable[[], None]:
+        """Begin a step whose embedding table has not arrived. The result fetches its rows, on any thread."""
+        inputs = pack_inputs(step.spans, self._tile_rows, ())
+        tokens, rows = inputs.values[: inputs.shape.rows], bytearray()
+        ids, tokens[:] = np.unique(tokens, return_inverse=True)
+        self._cold = _ColdStep(step.spans, inputs, rows)
+        return lambda: rows.extend(self._loader.rows(self.checkpoint.id, "embedding.weight", ids.tolist()))
+
     def _start_cold(self, step: Step) -> None:
         """Queue some layers of a step. Its sequences may end meanwhile, so their tables are read only once."""
-        embedding = None
-        if step.layers.start == 0 or self._cold_inputs is None:
-            self._cold_inputs = pack_inputs(step.spans, self._tile_rows, ())
-            if self.checkpoint.tensors["embedding.weight"].lookup:
-                embedding = self._fetch_embedding(self._cold_inputs.values[: self._cold_inputs.shape.rows])
-        self._device.upload(self._cold_inputs.values, self._workspace.inputs)
-        batch = replace(self._workspace.batch(self._cold_inputs.shape, carried=True), embedding=embedding)
+        if self._cold is None or self._cold.spans is not step.spans:
+            self._cold = _ColdStep(step.spans, pack_inputs(step.spans, self._tile_rows, ()), bytearray())
+        _, inputs, rows = self._cold
+        self._device.upload(inputs.values, self._workspace.inputs)
+        embedding = self._upload_table(rows) if rows and step.layers.start == 0 else None
+        batch = replace(self._workspace.batch(inputs.shape, carried=True), embedding=embedding)
         self._device.run(self._forward(batch, step.layers))
+        if step.last:
+            self._cold = None
 
-    def _fetch_embedding(self, tokens: np.ndarray) -> Tensor:
-        """A table of just these tokens' rows, since the whole one arrives last. `tokens` is renumbered to match."""
-        ids, tokens[:] = np.unique(tokens, return_inverse=True)
-        rows = self._loader.rows(self.checkpoint.id, "embedding.weight", ids.tolist())
-        words = np.frombuffer(bytearray(rows) + bytes(-len(rows) % 4), np.int32)
+    def _upload_table(self, rows: bytearray) -> Tensor:
+        a, words = self._architecture, np.frombuffer(rows + bytes(-len(rows) % 4), np.int32)
         table = torch.empty(len(words), dtype=torch.int32, device=self._device.torch_device)
         self._device.upload(words, table)
-        return table.view(torch.uint8)[: len(rows)].view(getattr(torch, self._architecture.dtype)).view(len(ids), -1)
+        return table.view(torch.uint8)[: len(rows)].view(getattr(torch, a.dtype)).view(-1, a.embedding_size)
 
     def _forward(self, batch: Batch, layers: range) -> Work:
         return lambda kernels: self._decoder.forward(kernels, batch, layers)

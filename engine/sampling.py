@@ -124,15 +124,16 @@ def _edits(sequence: EngineSequence, position: int) -> RowEdits:
     banned = sampling.stop_tokens if position - prompt_len < sampling.min_tokens else ()
     if not (sequence.penalised or sampling.logit_bias or banned):
         return _NO_EDITS
+    biased, biases = sequence.bias
+    if not (sequence.penalised or banned):
+        return biased, np.ones(len(biased), np.float32), biases
     history = np.array(sequence.tokens if sequence.penalised else (), np.int32)
-    seen = history if sampling.repetition_penalty != 1 else history[:0]
+    seen, banned = history if sampling.repetition_penalty != 1 else history[:0], np.array(banned, np.int32)
     output, counts = np.unique(history[prompt_len:], return_counts=True)
-    bias = np.array(sampling.logit_bias, np.float64).reshape(-1, 2)
-    biased, banned = bias[:, 0].astype(np.int32), np.array(banned, np.int32)
     tokens = np.unique(np.concatenate([seen, output, biased, banned]))
     penalties, shifts = np.ones(len(tokens), np.float32), np.zeros(len(tokens), np.float32)
     penalties[np.searchsorted(tokens, seen)] = sampling.repetition_penalty
     shifts[np.searchsorted(tokens, output)] = -sampling.presence_penalty - sampling.frequency_penalty * counts
-    shifts[np.searchsorted(tokens, biased)] += bias[:, 1]
+    shifts[np.searchsorted(tokens, biased)] += biases
     shifts[np.searchsorted(tokens, banned)] = -np.inf
     return tokens, penalties, shifts

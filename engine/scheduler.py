@@ -28,6 +28,7 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}
         self._orders = itertools.count(1)
         self._unfinished: Step | None = None  # at most one step waits for weights, as its activations need a place
+        self._embedded = False  # whether that step has its embeddings
         self._turn_s = 0.0  # the served time of the lane that ran last
 
     def add_model(self, model: str, layout: ModelLayout) -> None:
@@ -72,6 +73,10 @@ class Scheduler:
         lane = self.lanes[model]
         lane.arrived = pages
         lane.loaded_for = next(self._orders)
+
+    def embeddings_arrived(self, step: Step) -> None:
+        """Let a step go on, if it is still waiting for these."""
+        self._embedded |= step is self._unfinished
 
     def load_failed(self, model: str) -> None:
         """Give back the pages that a load did not fill."""
@@ -144,14 +149,17 @@ class Scheduler:
         """The lane's next batch, or the next layers of its unfinished one, as far as its weights allow."""
         layers = len(lane.layout.layer_pages)
         ready = bisect_right(lane.layout.layer_pages, lane.arrived)
+        fetching = lane.loading and lane.layout.looks_up
         if self._unfinished and lane.mid_step:
-            if ready == self._unfinished.layers.stop:
+            if ready == self._unfinished.layers.stop or not self._embedded:
                 return None
             step = replace(self._unfinished, layers=range(self._unfinished.layers.stop, ready), last=ready == layers)
-        elif not ready or (ready < layers and self._unfinished):
+        elif not ready or (self._unfinished and (ready < layers or fetching)):
             return None
         elif spans := self._batch(lane, admitting, now_s):
+            ready = 0 if fetching else ready
             step = Step(lane.model, spans, range(ready), last=ready == layers, cold=lane.loading)
+            self._embedded = self._embedded if step.last else not fetching
         else:
             return None
         if lane.mid_step or not step.last:
@@ -162,14 +170,17 @@ class Scheduler:
         """Give every running sequence at least a row, oldest first, then fill up with waiting ones."""
         spans: list[Span] = []
         rows, logit_rows = lane.layout.max_rows, lane.layout.max_logit_rows
-        preemptions = self.preemptions
+        preemptions, longest = self.preemptions, lane.layout.max_context
         for index in itertools.count():
             if index == len(lane.running):
                 roomy = rows and logit_rows and index < lane.layout.max_logit_rows and preemptions == self.preemptions
-                if not (roomy and (admitting or lane.reserved_pages) and self._admit(lane, now_s)):
+                if not (roomy and (admitting or lane.reserved_pages) and self._admit(lane, longest, now_s)):
                     break
             later = len(lane.running) - index - 1
-            if span := self._span(lane, lane.running[index], rows - later, logit_rows - later, now_s):
+            share = rows - later
+            if lane.is_in_the_way(index):  # a long prompt lets short ones pass, but not its twins, which can reuse it
+                share, longest = -(-share // 2), lane.layout.max_rows
+            if span := self._span(lane, lane.running[index], share, logit_rows - later, now_s):
                 spans.append(span)
                 rows -= span.rows
                 logit_rows -= len(span.scored) + span.draws
@@ -183,12 +194,14 @@ class Scheduler:
                 span.sequence.slot = slot - 1
         return spans
 
-    def _admit(self, lane: Lane, now_s: float) -> bool:
-        """Start the first waiting sequence, if its whole prompt has room."""
+    def _admit(self, lane: Lane, longest: int, now_s: float) -> bool:
+        """Start the first waiting sequence, if it is no longer than `longest` and all of it has room."""
         if not lane.waiting or lane.waiting[0].unseen:
             return False
         lane.take_turns()
         sequence = lane.waiting[0]
+        if sequence.length > longest:
+            return False
         lane.attach_prefix(sequence)
         if not self.pool.fits(lane, lane.kv_pages_with(lane.blocks_to_prefill(sequence))):
             lane.release(sequence, now_s)

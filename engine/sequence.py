@@ -2,6 +2,9 @@
 
 import hashlib
 from array import array
+from functools import cached_property
+
+import numpy as np
 
 from .layout import BLOCK_TOKENS
 from .request import Finish, Request
@@ -41,6 +44,12 @@ class Sequence:
     def wants_token(self) -> bool:
         """Whether the token limit allows another draw."""
         return not self.held and self.length - self.request.prompt_len < self.request.sampling.max_tokens
+
+    @cached_property
+    def bias(self) -> tuple[np.ndarray, np.ndarray]:
+        """The biased tokens, and their shifts."""
+        pairs = np.array(self.request.sampling.logit_bias, np.float64).reshape(-1, 2)
+        return pairs[:, 0].astype(np.int32), pairs[:, 1].astype(np.float32)
 
     def block_keys(self, blocks: int) -> list[bytes]:
         """Prefix-cache keys for at least the first `blocks` blocks. Each one covers all tokens up to its end."""

@@ -17,6 +17,8 @@ from .links import Links
 
 log = structlog.get_logger()
 
+MAX_REQUEST_TOKENS = 1 << 22  # in all choices, counting each entry of a bias or of prompt scores as one
+
 _INLINE_CHARACTERS = 2048  # longer prompts are tokenized on a thread, so that other streams go on
 
 
@@ -105,6 +107,11 @@ class Answer:
         self._question = question
         self._request_id = request_id
         self._began_s = time.monotonic()
+        scores = 1 + (question.sampling.logprobs or 0) * question.sampling.score_prompt
+        size = question.n * (self.prompt_tokens * scores + len(question.prompts) * len(question.sampling.logit_bias))
+        if size > MAX_REQUEST_TOKENS:
+            message = f"Prompts, biases and prompt scores, times n, come to {size} entries, above {MAX_REQUEST_TOKENS}."
+            raise MeshError(400, f"{message} Split the request.", param="n")
         limited = [(prompt.tokens, self._limit(prompt)) for prompt in question.prompts]
         choices = [(tokens, sampling._replace(choice=i)) for tokens, sampling in limited for i in range(question.n)]
         self._generation = Generation(links, model, team, choices)

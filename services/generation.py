@@ -66,7 +66,8 @@ class Choice:
         self._changed()
 
     def fail(self, failure: Failure) -> None:
-        self._generation.fail(failure)
+        if self.running and self._generation.has_another_worker(self.running[0].worker, failure):
+            self.lose()
 
     def lose(self) -> None:
         self.running = None
@@ -99,6 +100,7 @@ class Generation:
         self._waiter: asyncio.Future[None] | None = None
         self._resuming: asyncio.Task | None = None
         self._began_s = self._placed_s = time.monotonic()
+        self._failed: set[str] = set()
         self._decision: asyncio.Task | None = None
 
     async def start(self) -> None:
@@ -134,11 +136,17 @@ class Generation:
             self._decision = None
         self._wake()
 
-    def fail(self, failure: Failure) -> None:
+    def has_another_worker(self, worker: str, failure: Failure) -> bool:
+        """A worker cannot serve the request, as when its disk is full. Ends the request, unless another one may."""
+        self._failed.add(worker)
+        route = self._links.directory.routes.models.get(self.model.name)
+        if route and not self._failed.issuperset(route.able):
+            return True
         if failure.retry:
             self._links.directory.tell("refresh_model", self.model.name)
         message = f"The source of {self.model.name!r} has changed and is being converted again. Retry soon."
         self._end(MeshError(503, message if failure.retry else failure.message, "model_not_ready"))
+        return False
 
     def resume(self, choice: Choice) -> None:
         if choice.fruitless >= MOST_FRUITLESS_ATTEMPTS or choice.attempts >= MOST_ATTEMPTS:
@@ -150,7 +158,7 @@ class Generation:
     async def _attempt(self) -> None:
         """Give every choice that lacks one an attempt. They go to one worker, where they share their prefix."""
         self._placed_s = time.monotonic()
-        link, self._decision = await self._links.choose(self.model, self.team, self.choices[0].tokens)
+        link, self._decision = await self._links.choose(self.model, self.team, self.choices[0].tokens, self._failed)
         choices = [choice for choice in self.choices if not choice.done and not choice.running]
         for choice, attempt in zip(choices, link.submit([(c.request(), c) for c in choices]), strict=True):
             choice.continue_on(link, attempt)

@@ -111,6 +111,7 @@ def _run_on_cluster(config: MeshConfig, environment: dict[str, str]) -> None:
     holder = _take_lease(config)
     import ray
     from ray import serve
+    from ray.autoscaler.sdk import request_resources
     from ray.exceptions import RayError
 
     try:
@@ -127,6 +128,7 @@ def _run_on_cluster(config: MeshConfig, environment: dict[str, str]) -> None:
     try:
         _run(config, holder, head, f"http://{context.dashboard_url}" if context.dashboard_url else "not running")
     finally:
+        request_resources(bundles=[])
         serve.shutdown()
 
 

@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections.abc import Sequence
+import zlib
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -39,7 +40,8 @@ class Receiver(Protocol):
 class Link:
     """The socket to one worker, and the attempts that run there."""
 
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, worker: str, secret: bytes) -> None:
+        self.worker = worker
         self.attempts: dict[int, Receiver] = {}
         self.closed_at_s: float | None = None
         self.stream = FrameStream(secret, self._read, self._close, accepted=False)
@@ -95,12 +97,12 @@ class Links:
         self._connecting: dict[Address, asyncio.Task[None]] = {}
         directory.listeners.append(self._drop_unlisted)
 
-    async def choose(self, model: ServedModel, team: str, tokens: Sequence[int]) -> Placed:
-        """An open link to the worker for a new attempt. Waits for a worker, if there is none."""
+    async def choose(self, model: ServedModel, team: str, tokens: Sequence[int], failed: Collection[str]) -> Placed:
+        """An open link for a new attempt, to none of the `failed` workers. Waits for a worker, if there is none."""
         deadline_s = time.monotonic() + _WORKER_WAIT_S
         while time.monotonic() < deadline_s:
             version = self.directory.changes.version
-            worker, decision = await self._pick(model, team, tokens)
+            worker, decision = await self._pick(model, team, tokens, failed)
             if worker is None:
                 await self.directory.changes.after(version, _SHUN_S)
             elif link := await self.connect(worker):
@@ -116,34 +118,38 @@ class Links:
         address, link = self.directory.routes.workers.get(worker), self.existing(worker)
         if address and (link is None or (link.closed_at_s and not self._shunned(worker))):
             if address not in self._connecting:
-                self._connecting[address] = spawn(self._open(address))
+                self._connecting[address] = spawn(self._open(worker, address))
             await asyncio.shield(self._connecting[address])
             link = self.existing(worker)
         return None if link is None or link.closed_at_s else link
 
-    async def _pick(self, model: ServedModel, team: str, tokens: Sequence[int]) -> tuple[str | None, Any]:
+    async def _pick(
+        self, model: ServedModel, team: str, tokens: Sequence[int], failed: Collection[str]
+    ) -> tuple[str | None, Any]:
         routes, checkpoint, decision = self.directory.routes, model.route.checkpoint, None
         route = routes.models.get(model.name)
         if route is None or route.checkpoint != checkpoint:
             raise MeshError(503, f"The model {model.name!r} was removed or replaced. Send the request again.")
-        avoid = [worker for worker in route.able if self._shunned(worker)]
+        avoid = [worker for worker in route.able if worker in failed or self._shunned(worker)]
         able = [worker for worker in route.able if worker not in avoid]
         warm = [worker for worker in route.warm if worker in able]
         if able and not warm:
             decision = spawn(self._place(checkpoint, len(tokens), avoid))
             if len(able) > 1 and (placed := await asyncio.shield(decision)) and placed[1] in able:
                 warm = [placed[1]]
+            else:  # the same choice for a whole burst, so that the model loads once
+                warm = [able[zlib.crc32(checkpoint.encode()) % len(able)]]
         if len(able) < 2:
             return next(iter(able), None), decision
-        loads = {worker: len(link.attempts) if (link := self.existing(worker)) else 0 for worker in warm or able}
+        loads = {worker: len(link.attempts) if (link := self.existing(worker)) else 0 for worker in warm}
         return self._affinity.choose(checkpoint + team, tokens, loads), decision
 
     async def _place(self, checkpoint: str, tokens: int, avoid: list[str]) -> tuple[int, str] | None:
         with suppress(MeshError, TimeoutError):
             return await asyncio.wait_for(self.directory.ask("place", checkpoint, tokens, avoid), _PLACEMENT_TIMEOUT_S)
 
-    async def _open(self, address: Address) -> None:
-        link = Link(self._secret)
+    async def _open(self, worker: str, address: Address) -> None:
+        link = Link(worker, self._secret)
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 await asyncio.get_running_loop().create_connection(lambda: link.stream, *address)

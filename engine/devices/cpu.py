@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...loader.checkpoint import CHUNK_BYTES, Checkpoint
 from ...loader.client import LoaderClient
+from ...loader.pool import map_pool
 from ..kernels.cpu.executor import Executor
 from ..kernels.cpu.kernels import CpuKernels
 from ..kernels.cpu.rowwise import copy_words
@@ -57,7 +58,7 @@ class CpuDevice:
         return CpuKernels(Tape()).tile_rows(heads, kv_heads)
 
     def reserve(self, checkpoint: Checkpoint) -> Weights:
-        return _MappedWeights(checkpoint, self._loader, self._pool)
+        return _Weights(checkpoint, self._loader, self._pool, in_place=checkpoint.chunks <= self.max_weight_pages)
 
     def rehearse(self, weights: Weights, work: Work, graphs: Sequence[Work]) -> list[Callable[[], None]]:
         self._record(work)  # recording compiles the tiles that the model's dtype needs
@@ -111,37 +112,49 @@ class _Range:
     def advise(self, advice: int, offset: int, size: int) -> None:
         _libc.madvise(ctypes.c_size_t(self.memory.data_ptr() + offset), ctypes.c_size_t(size), advice)
 
-    def remap(self, offset: int, size: int, flags: int, fd: int = -1, file_offset: int = 0) -> None:
-        if _libc.mmap(self.memory.data_ptr() + offset, size, mmap.PROT_READ, flags | _MAP_FIXED, fd, file_offset) == -1:
+    def share(self, offset: int, size: int, fd: int, file_offset: int) -> None:
+        self._remap(offset, size, mmap.PROT_READ, mmap.MAP_SHARED | mmap.MAP_POPULATE, fd, file_offset)
+
+    def clear(self, offset: int, size: int) -> None:
+        """The addresses stay readable, for a thread that is still on a task that was taken from it."""
+        self._remap(offset, size, mmap.PROT_READ | mmap.PROT_WRITE, _PRIVATE, -1, 0)
+
+    def _remap(self, offset: int, size: int, access: int, flags: int, fd: int, file_offset: int) -> None:
+        if _libc.mmap(self.memory.data_ptr() + offset, size, access, flags | _MAP_FIXED, fd, file_offset) == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-class _MappedWeights:
-    """Maps leased chunks instead of copying them, and returns the pool pages that pay for them to the system."""
+class _Weights:
+    """Maps leased chunks in place, or else copies them. The pool pages that pay for them go back to the system."""
 
-    def __init__(self, checkpoint: Checkpoint, loader: LoaderClient, pool: _Range) -> None:
+    def __init__(self, checkpoint: Checkpoint, loader: LoaderClient, pool: _Range, in_place: bool) -> None:
         self._checkpoint = checkpoint
         self._loader = loader
         self._pool = pool
         self._range = _Range(checkpoint.chunks * checkpoint.chunk_bytes)
-        self._leased = 0
+        self._shared = None if in_place else map_pool(loader.pool_fd, loader.pool_bytes)
+        self._filled = 0
         self.memory = self._range.memory
 
     def load(self, first: int, pool_pages: Sequence[int], arrived: Callable[[int], None]) -> None:
         size = self._checkpoint.chunk_bytes
-        for lease in self._loader.lease(self._checkpoint.id, first, first + len(pool_pages)):
-            self._leased = lease.index + 1
-            self._pool.advise(mmap.MADV_DONTNEED, pool_pages[lease.index - first] * size, size)
-            shared = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            self._range.remap(lease.index * size, lease.nbytes, shared, self._loader.pool_fd, lease.offset)
-            arrived(lease.index + 1)
+        for index, offset, nbytes, _ in self._loader.lease(self._checkpoint.id, first, first + len(pool_pages)):
+            self._filled = index + 1
+            self._pool.advise(mmap.MADV_DONTNEED, pool_pages[index - first] * size, size)
+            if self._shared is None:
+                self._range.share(index * size, nbytes, self._loader.pool_fd, offset)
+            else:
+                self._range.advise(mmap.MADV_HUGEPAGE, index * size, nbytes)
+                self.memory.numpy()[index * size :][:nbytes] = self._shared[offset : offset + nbytes]
+                self._loader.release(self._checkpoint.id, [index])
+            arrived(index + 1)
 
     def drop(self, first: int) -> None:
-        if first < self._leased:
+        if first < self._filled:
             size = self._checkpoint.chunk_bytes
-            self._range.remap(first * size, (self._leased - first) * size, _PRIVATE)
-            self._loader.release(self._checkpoint.id, range(first, self._leased))
-            self._leased = first
+            self._range.clear(first * size, (self._filled - first) * size)
+            self._loader.release(self._checkpoint.id, range(first, self._filled))
+            self._filled = first
 
     def close(self) -> None:
         """The addresses go with the last tensor that views them."""

@@ -44,7 +44,7 @@ class Device(Protocol):
     page_bytes: int
     pool: Tensor  # uint8: every page, at a fixed address. KV blocks are addressed in here.
     workspace: Tensor  # uint8: the activations of all models and all their graphs
-    max_weight_pages: int
+    max_weight_pages: int  # how many can be resident in the loader's DRAM, where a device computes on them there
     max_rows: int  # the default size of a step
     max_sequences: int
     graph_rows: Sequence[int]  # decode steps are padded to these sizes, captured ahead; if empty, to none, on use

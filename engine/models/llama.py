@@ -16,7 +16,9 @@ def llama(config: Any) -> Family:
 
 
 def mistral(config: Any) -> Family:
-    """Every layer has the same window, if any."""
+    """Every layer has the same window, if any, unless the config lists their types."""
+    if getattr(config, "layer_types", None):
+        return _decoder(config, _windows(config))
     return _decoder(config, [config.sliding_window or 0] * config.num_hidden_layers)
 
 

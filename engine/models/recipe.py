@@ -37,6 +37,15 @@ class ModelPlanner:
         family = FAMILIES[config.model_type](config)
         if family.architecture.heads % family.architecture.kv_heads:
             raise ValueError("its attention heads are not a multiple of its key-value heads.")
+        name = family.modules["embedding"].sources[0] + ".weight"
+        if (
+            config.tie_word_embeddings
+            and "lm_head.weight" in tensors
+            and not {name, name.removeprefix(family.base_prefix)} & tensors.keys()
+        ):
+            family = family._replace(
+                modules={**family.modules, "embedding": family.modules["head"]}
+            )  # saved under its other name
         embedding = _find(family.modules["embedding"].sources[0] + ".weight", family, tensors)
         architecture = replace(family.architecture, dtype=self.dtype or cast(DType, tensors[embedding].dtype))
         plans = list(self._tensors(family._replace(architecture=architecture), tensors, config.tie_word_embeddings))

@@ -129,8 +129,10 @@ class Completion:
 
     def _logprobs(self, delta: Delta) -> dict[str, Any] | None:
         def best(event: TokenEvent) -> dict[str, float | None] | None:
-            candidates = [*event.top, (event.token, event.logprob)]
-            return {_name(vocabulary, token): _finite(p) for token, p in candidates} if event.position else None
+            named: dict[str, float | None] = {}
+            for token, logprob in (*event.top, (event.token, event.logprob)):
+                named.setdefault(_name(vocabulary, token), _finite(logprob))  # two tokens can have one text
+            return named if event.position else None
 
         if self._completion.logprobs is None:
             return None

@@ -1,5 +1,6 @@
 """An answer as an HTTP response, whole or as server-sent events."""
 
+import asyncio
 import secrets
 import time
 from contextlib import closing
@@ -16,6 +17,7 @@ from ..links import Links
 from .dialects import Dialect
 from .http import error_body, json_response
 
+_INLINE_SCORES = 256  # more are formatted on a thread, so that other streams go on
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -41,15 +43,22 @@ class Reply(Response):
             if self._dialect.body.stream:
                 await self._stream(send)
             else:
-                await json_response(await self._whole())(scope, receive, send)
+                await (await self._whole())(scope, receive, send)
 
-    async def _whole(self) -> dict[str, Any]:
+    async def _whole(self) -> Response:
         choices: dict[int, Delta] = {}
         while not self._answer.finished:
             for delta in await self._answer.deltas():
                 choices.setdefault(delta.index, Delta(delta.index)).extend(delta)
-        wholes = [self._dialect.whole(choices[index]) for index in sorted(choices)]
-        return self._head | {"object": self._dialect.whole_object, "choices": wholes, "usage": self._usage()}
+
+        def respond() -> Response:
+            wholes = [self._dialect.whole(choices[index]) for index in sorted(choices)]
+            return json_response(
+                self._head | {"object": self._dialect.whole_object, "choices": wholes, "usage": self._usage()}
+            )
+
+        small = sum(len(choice.scores) for choice in choices.values()) <= _INLINE_SCORES
+        return respond() if small else await asyncio.to_thread(respond)
 
     async def _stream(self, send: Send) -> None:
         answer, dialect = self._answer, self._dialect

@@ -11,6 +11,8 @@ from ..directory import ServedModel
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 2048  # prompts times choices
+MAX_MESSAGES = 8192
+MAX_ITEMS = 65_536  # in any other list or map but the prompt
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
 
@@ -36,7 +38,14 @@ class Strict(BaseModel):
         given = {name: value for name, value in fields.items() if value is not None and (name in known or value != [])}
         if unknown := next((name for name in given if name not in known), None):
             raise ValueError(f"{unknown[:100]!r} is not supported")
-        return given
+        for name, value in given.items():  # before each item is checked, which would hold up every stream
+            limit = MAX_MESSAGES if name == "messages" else MAX_ITEMS
+            if isinstance(value, list | dict) and name != "prompt" and len(value) > limit:
+                raise ValueError(f"{name} has {len(value)} items, above the limit of {limit}")
+        return {
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in given.items()
+        }
 
 
 class StreamOptions(Strict):

@@ -39,8 +39,11 @@ def key_header(key: str | None) -> dict[str, str]:
 def connect(url: str, key: str | None) -> Generator[httpx.Client]:
     """A client whose network errors end the command with a message."""
     try:
-        timeout, secure = httpx.Timeout(None, connect=5), url.startswith("https:")  # loading certificates takes a while
-        with httpx.Client(base_url=base_url(url), headers=key_header(key), timeout=timeout, verify=secure) as client:
+        address, timeout = httpx.URL(base_url(url)), httpx.Timeout(None, connect=5)
+        local = address.host in ("127.0.0.1", "::1", "localhost")  # which no proxy should see
+        # Loading certificates takes a while, and plain HTTP has no use for them.
+        options: dict[str, Any] = {"verify": address.scheme != "http", "trust_env": not local, "timeout": timeout}
+        with httpx.Client(base_url=address, headers=key_header(key), **options) as client:
             yield client
     except (httpx.TransportError, httpx.InvalidURL) as error:
         fail(f"Cannot reach a mesh at {url}: {error}. Start one with `embermesh serve`, or give its --url.")

@@ -34,6 +34,8 @@ class ModelProgress:
                 continue
             progress = model["progress"] or {"stage": "preparing", "done_bytes": 0, "total_bytes": 0}
             stage, done, total = progress["stage"], progress["done_bytes"], progress["total_bytes"]
+            if stage == "convert":
+                stage = "converting" if model["source"].startswith("/") else "downloading"
             if name not in self._tasks:
                 self._tasks[name] = self._bars.add_task(name, total=None)
             self._bars.update(self._tasks[name], description=f"{name}: {stage}", completed=done, total=total or None)

@@ -110,12 +110,13 @@ def test_replicas_follow_load_and_their_limits(mesh, cluster):
     mesh.evict("a", "dram")
 
 
-def test_overload_gets_429_and_asks_ray_for_more_workers(mesh):
+def test_overload_gets_429_and_asks_ray_for_more_workers(mesh, cluster):
     flood = {"model": "b", "prompt": ["w5"] * 8, "n": 128, "max_tokens": 3000, "ignore_eos": True, "stream": True}
     with mesh.http.stream("POST", "/v1/completions", json=flood):
         refusal = ask(mesh, "b")
         assert refusal.status_code == 429 and int(refusal.headers["Retry-After"]) >= 1
         wait_for(lambda: mesh.status()["unmet_workers"])
+        wait_for(lambda: cluster.requested_nodes() > NODES)
     wait_for(lambda: ask(mesh, "b").is_success)
     wait_for(lambda: not any(worker["running"] or worker["waiting"] for worker in mesh.status()["workers"]))
     mesh.evict("b", "dram")
@@ -133,6 +134,39 @@ def test_models_serve_while_controller_and_redis_are_down_and_an_empty_redis_is_
     assert after["controller"]["epoch"] > before["controller"]["epoch"]
     assert [worker["pid"] for worker in after["workers"]] == [worker["pid"] for worker in before["workers"]]
     assert {b"models/a", b"models/b"} <= set(cluster.redis.client.hkeys("{embermesh}:state"))
+
+
+def test_a_successor_finishes_a_registration_and_is_itself_replaced_when_it_hangs(mesh, cluster):
+    status = mesh.status()
+    loaders = [node["loader"]["pid"] for node in status["nodes"]]
+    folder = random_model(cluster.folder / "late", "tiny", 9)
+    with ThreadPoolExecutor(1) as thread:
+        for pid in loaders:
+            os.kill(pid, signal.SIGSTOP)
+        thread.submit(mesh.admin, "POST", "models", name="late", source=str(folder))
+        wait_for(lambda: cluster.redis.client.hexists("{embermesh}:state", "registrations/late"))
+        os.kill(status["controller"]["pid"], signal.SIGKILL)
+        for pid in loaders:
+            os.kill(pid, signal.SIGCONT)
+    wait_for(lambda: ask(mesh, "late").is_success)
+    os.kill(successor := mesh.status()["controller"]["pid"], signal.SIGSTOP)
+    wait_for(lambda: mesh.admin("GET", "status").json().get("controller", {}).get("pid") not in (None, successor))
+    mesh.admin("DELETE", "models/late").raise_for_status()
+
+
+def test_a_request_goes_elsewhere_when_its_worker_cannot_load(mesh, cluster):
+    wait_for(lambda: len(mesh.model("b").get("workers", ())) == NODES)
+    mesh.evict("b", "remote")
+    scratches = sorted(mesh.home.glob("nodes/*/scratch"))[1:]
+    for scratch in scratches:  # a file in its place: nothing can be written on these nodes
+        scratch.rmdir(), scratch.touch()
+    try:
+        for _ in range(3):
+            assert ask(mesh, "b").is_success
+            mesh.evict("b", "remote")
+    finally:
+        for scratch in scratches:
+            scratch.unlink()
 
 
 def test_a_controller_whose_lease_was_taken_cannot_act(mesh, cluster):

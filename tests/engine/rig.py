@@ -46,18 +46,18 @@ class InterpretedGpu(CpuDevice):
 class Rig(BareEngine):
     """`kind` is "cpu", "interpreter" or "cuda". The first two may have small pages, to make memory scarce."""
 
-    def __init__(self, home, kind="cpu", pages=32, page_bytes=2 * MIB):
+    def __init__(self, home, kind="cpu", pages=32, page_bytes=2 * MIB, dram_pages=64):
         def open_device(client):
             if kind == "cuda":
                 from embermesh.engine.devices.cuda import CudaDevice
 
                 return CudaDevice(0, 4 << 30, client)
             device = CpuDevice if kind == "cpu" else InterpretedGpu
-            return device(2, 32 * MIB + pages * page_bytes, 64 * page_bytes, client, page_bytes)
+            return device(2, 32 * MIB + pages * page_bytes, dram_pages * page_bytes, client, page_bytes)
 
         page_bytes = 32 * MIB if kind == "cuda" else page_bytes
         layout = "panels" if kind == "cpu" else "rows"
-        super().__init__(home, open_device, layout, 64 * page_bytes, kind == "cuda", page_bytes)
+        super().__init__(home, open_device, layout, dram_pages * page_bytes, kind == "cuda", page_bytes)
 
 
 def tokens_of(events):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from embermesh.engine.request import Request, Sampling
+from embermesh.loader.errors import LoaderError
 from tests import tiny
 from tests.engine.rig import tokens_of
 
@@ -79,6 +80,18 @@ def test_models_that_evict_each_other_give_the_same_results(make_rig, tmp_path):
         assert_same(events, expected)
 
 
+def test_a_model_larger_than_the_dram_tier_streams_through_it(make_rig, tmp_path):
+    large = tiny.save(tiny.build(**WIDE), tmp_path / "large")
+    small = tiny.save(tiny.build(hidden_size=256, intermediate_size=64), tmp_path / "small")
+    results = []
+    for rig in (make_rig(), make_rig(dram_pages=2)):
+        models = [rig.register(folder) for folder in (small, large)] * 2
+        results.append(rig.finish(*(rig.submit(model, tiny.prompt(20), **SAMPLED) for model in models)))
+    assert [rig.engine.runners[model].layout.weight_pages for model in models[:2]] == [2, 5]
+    for events, expected in zip(*results, strict=True):
+        assert_same(events, expected)
+
+
 def test_a_cold_prefill_runs_as_layers_arrive_while_another_model_decodes(rig, tmp_path):
     reference = tiny.build(**WIDE | {"num_hidden_layers": 6})
     cold = rig.register(tiny.save(reference, tmp_path / "cold"))
@@ -98,6 +111,26 @@ def test_a_cold_prefill_runs_as_layers_arrive_while_another_model_decodes(rig, t
     assert sum(len(layers) < 6 for layers in ranges) >= 3
     expected = tiny.token_logprobs(reference, prompt + tokens_of(events))[-4:]
     assert [event.logprob for event in events] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_a_loader_that_is_slow_with_embeddings_or_fails_holds_up_only_that_model(rig, tmp_path):
+    cold = rig.register(tiny.save(tiny.build(vocab_size=40_000), tmp_path / "cold"))
+    warm = rig.register(tiny.save(tiny.build("gpt2"), tmp_path / "warm"))
+    runner, asked, gate = rig.engine.runners[cold], threading.Event(), threading.Event()
+    load, last = runner.weights.load, runner.layout.weight_pages
+    runner.weights.load = lambda first, pages, tell: load(first, pages, lambda n: (n < last or gate.wait(), tell(n)))
+
+    def refuse(*_):
+        asked.set(), gate.wait()
+        raise LoaderError("the loader is away")
+
+    rig.client.rows = refuse
+    request = rig.submit(cold, [5, 6])
+    rig.run_until(lambda: asked.wait(0.01))
+    assert len(rig.generate(warm, [5, 6])) == 8
+    gate.set()
+    rig.run_until(lambda: rig.ended(request) and not rig.engine.scheduler.lanes[cold].loading)
+    assert "away" in rig.failures.pop(request).message and len(rig.generate(cold, [5, 6])) == 8
 
 
 def test_a_removed_model_finishes_its_requests_and_frees_its_pages(rig, tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from embermesh.loader.errors import LoaderError
 from tests import tiny
@@ -51,12 +52,14 @@ def test_half_precision_errs_at_most_twice_as_much_as_transformers(make_rig, tmp
     assert ours.abs().mean() <= 2 * theirs.abs().mean()
 
 
-@pytest.mark.parametrize("head", ["equal", "different"])
+@pytest.mark.parametrize("head", ["equal", "different", "alone"])
 def test_tied_embeddings_saved_with_a_head_match_transformers(rig, tmp_path, head):
     model = tiny.build("llama-tied")
     folder = tiny.save(model, tmp_path / "m")
     weights = load_file(folder / "model.safetensors")
-    weights["lm_head.weight"] = weights["model.embed_tokens.weight"] * (1 if head == "equal" else -1)
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"] * (-1 if head == "different" else 1)
+    if head == "alone":
+        del weights["model.embed_tokens.weight"]
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     assert errors(rig, folder, type(model).from_pretrained(folder))[0].abs().max() < 1e-3
 
@@ -65,6 +68,12 @@ def test_tied_embeddings_saved_with_a_head_match_transformers(rig, tmp_path, hea
 def test_a_model_saved_without_its_head_class_loads(rig, tmp_path, name):
     model = tiny.build(name)
     assert errors(rig, tiny.save(model.base_model, tmp_path / "m"), model)[0].abs().max() < 1e-3
+
+
+def test_a_mistral_that_lists_its_layer_types_matches_transformers(rig, tmp_path):
+    folder = tiny.save(tiny.build("mistral"), tmp_path / "m")
+    tiny.edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention", "full_attention"])
+    assert errors(rig, folder, AutoModelForCausalLM.from_pretrained(folder))[0].abs().max() < 1e-3
 
 
 def test_the_old_form_of_rope_settings_matches_transformers(rig, tmp_path):

@@ -20,11 +20,13 @@ class Bench:
     """Steps overlap as in the engine, and a load brings one page per turn. Every read of KV or weights is checked."""
 
     def __init__(self, pages, models, max_rows=24):
-        self.now_s, self.ids = 0.0, 0
+        self.now_s, self.ids, self.fetching = 0.0, 0, []
         self.scheduler = Scheduler(pages, pages, PAGE_BYTES, lambda: self.now_s)
         for name, (weight_pages, windows) in models.items():
             groups = tuple(CacheGroup((index,), window, BLOCK_UNIT_BYTES) for index, window in enumerate(windows))
-            self.scheduler.add_model(name, ModelLayout(groups, weight_pages, (1, weight_pages), 999, 3, max_rows, 6))
+            self.scheduler.add_model(
+                name, ModelLayout(groups, weight_pages, (1, weight_pages), 999, 3, max_rows, 6, name == "bb")
+            )
         self.memory, self.loading, self.flight, self.latest, self.carried = {}, [], None, [], {}
         self.requests, self.output, self.finished, self.steps, self.loads = {}, {}, [], [], []
 
@@ -50,7 +52,11 @@ class Bench:
             for model, first, pages in moves.loads:
                 self.loads.append((model, len(pages)))
                 self.loading += [(model, page, first + index + 1) for index, page in enumerate(pages)]
-            self.flight = step and (step, self.run(step))
+            if self.fetching:
+                self.scheduler.embeddings_arrived(self.fetching.pop())
+            if step:
+                result = self.run(step)
+                self.flight = (step, result) if step.layers else self.fetching.append(step)
         if previous:
             self.now_s += step_s(previous[0])
             for event in self.scheduler.commit(*previous, step_s(previous[0])):
@@ -61,10 +67,10 @@ class Bench:
     def run(self, step):
         lane = self.scheduler.lanes[step.model]
         self.steps.append(step.model)
-        for count, page in enumerate(lane.weight_pages[: lane.layout.layer_pages[step.layers[-1]]], 1):
+        for count, page in enumerate(lane.weight_pages[: (0, *lane.layout.layer_pages)[step.layers.stop]], 1):
             assert self.memory[4 * page] == ("weights", step.model, count)
         assert sum(span.rows for span in step.spans) <= lane.layout.max_rows
-        if step.layers.start == 0:
+        if step.layers.start == 0 and not (step.layers and step.cold and lane.layout.looks_up):
             self.carried[step.model] = [
                 (
                     (*s.sequence.tokens, *([] if s.pending_slot is None else [self.latest[s.pending_slot]])),
@@ -102,6 +108,8 @@ class Bench:
             page for lane in lanes for pages in (lane.weight_pages, *(p.pages for p in lane.pools)) for page in pages
         ]
         assert sorted(owned + self.scheduler.pool.free) == list(range(self.scheduler.pool.pages))
+        most = self.scheduler.pool.max_weight_pages
+        assert sum(len(x.weight_pages) if x.layout.weight_pages <= most else x.loading for x in lanes) <= most
         for lane in lanes:
             for group, pool in enumerate(lane.pools):
                 held = [block for s in lane.running for block in s.tables[group][s.first_held[group] :]]
@@ -119,6 +127,7 @@ class Bench:
 def test_random_traffic_reads_only_what_it_wrote_and_all_of_it_finishes(seed):
     draw = random.Random(seed)
     bench = Bench(draw.randint(10, 22), {"a": (4, [0]), "bb": (3, [0, 20]), "ccc": (5, [33])})
+    bench.scheduler.pool.max_weight_pages = draw.choice([4, 7, 99])
     shared, aborted = draw.choices(range(3), k=70), set()
     for _ in range(60):
         tokens = shared[: draw.randint(0, 70)] + draw.choices(range(3), k=draw.randint(1, 30))
@@ -183,3 +192,13 @@ def test_teams_take_turns_and_share_no_prefixes():
     sequence = bench.scheduler.lanes["a"].waiting[-1]
     bench.run_until(lambda: quiet in bench.finished)
     assert len(set(flood) & set(bench.finished)) < 6 and sequence.cached == 0
+
+
+def test_a_short_prompt_passes_a_long_one_whose_twin_still_reuses_it():
+    bench = Bench(99, {"a": (1, [0])})
+    long, short, twin = (bench.add("a", [1] * length, 1) for length in (900, 5, 900))
+    sequence = bench.scheduler.lanes["a"].waiting[-1]
+    bench.run_until(lambda: bench.finished)
+    assert bench.finished == [short] and len(bench.steps) < 5
+    bench.run_until(lambda: {long, twin} <= set(bench.finished))
+    assert sequence.cached >= 880

@@ -18,9 +18,10 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def mesh(tmp_path_factory, tiny_folder):
-    with Mesh(
-        tmp_path_factory.mktemp("mesh"), f"tiny={tiny_folder}", "--api-key", API_KEY, admin_key=ADMIN_KEY
-    ) as mesh:
+    folder = tmp_path_factory.mktemp("mesh")
+    (folder / "mesh.yaml").write_text("team_keys: {blue: blue-secret}")
+    flags = "--api-key", API_KEY, "--config", folder / "mesh.yaml"
+    with Mesh(folder, f"tiny={tiny_folder}", *flags, admin_key=ADMIN_KEY) as mesh:
         mesh.http.headers["Authorization"] = f"Bearer {API_KEY}"
         yield mesh
 

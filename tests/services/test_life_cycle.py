@@ -114,6 +114,19 @@ def test_a_name_follows_its_changed_source_and_survives_a_bad_one(small, folders
     assert ask(small, "changing", **prompt) == ask(small, "c", **prompt)
 
 
+def test_hanging_up_while_a_model_loads_frees_the_request(small):
+    small.evict("a", "ssd")
+    loader = small.status()["nodes"][0]["loader"]["pid"]
+    os.kill(loader, signal.SIGSTOP)
+    try:
+        with pytest.raises(httpx.ReadTimeout):
+            small.http.post("/v1/completions", json=SEEDED | {"model": "a"}, timeout=0.5)
+        (worker,) = small.status()["workers"]
+    finally:
+        os.kill(loader, signal.SIGCONT)
+    assert (worker["running"], worker["waiting"]) == (0, 0) and ask(small, "a")
+
+
 def test_a_damaged_checkpoint_is_fetched_again(small):
     expected = ask(small, "c")
     small.evict("c", "ssd")

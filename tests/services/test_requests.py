@@ -59,12 +59,14 @@ def test_a_prompt_over_the_context_is_refused_with_both_sizes(mesh, stream, tier
         {"min_tokens": 9, "max_tokens": 3},
         {"logprobs": 21},
         {"stop": ["x"] * 257},
+        {"n": 128, "prompt": [[5] * 30000] * 2},
+        {"logit_bias": dict.fromkeys(map(str, range(70000)), 1)},
         {"best_of": 2},
         {"suffix": "after"},
         {"guided_json": {}},
         {"response_format": {"type": "json_object"}},
     ],
-    ids=str,
+    ids=lambda fields: str(fields)[:40],
 )
 def test_a_bad_field_is_refused_by_name(mesh, fields):
     assert next(iter(fields)) in refusal(mesh, **fields)["message"]

@@ -172,3 +172,5 @@ def test_usage_counts_cached_tokens(client):
     first, second = (client.completions.create(model="tiny", prompt=tiny.prompt(70, 77), n=2).usage for _ in range(2))
     assert (first.prompt_tokens, first.prompt_tokens_details.cached_tokens) == (70, 0)
     assert second.prompt_tokens_details.cached_tokens == 64
+    other_team = client.with_options(api_key="blue-secret").completions.create(model="tiny", prompt=tiny.prompt(70, 77))
+    assert other_team.usage.prompt_tokens_details.cached_tokens == 0
