@@ -16,7 +16,8 @@ from benchmarks.mesh import Mesh, wait_for
 from embermesh.services.lifetime import run_contained
 from embermesh.services.quiet import free_port, quiet_environment, ray_token_path
 
-_NOTICE_LOST_NODES_SOON = {
+_SETTINGS = {
+    "enable_autoscaler_v2": True,
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
     "health_check_timeout_ms": 2000,
@@ -129,7 +130,7 @@ def _host_cluster(scratch: Path) -> int:
     from ray.cluster_utils import Cluster as RayCluster
 
     small = {"object_store_memory": 100 << 20, "plasma_directory": str(scratch)}
-    head = {"num_cpus": 0, "include_dashboard": False, "_system_config": _NOTICE_LOST_NODES_SOON, **small}
+    head = {"num_cpus": 0, "include_dashboard": False, "_system_config": _SETTINGS, **small}
     cluster = RayCluster(initialize_head=True, head_node_args=head, shutdown_at_exit=False)
     print("=" + json.dumps(cluster.address), flush=True)
     for command in sys.stdin:

@@ -178,12 +178,14 @@ class Scheduler:
                     break
             later = len(lane.running) - index - 1
             share = rows - later
-            if lane.is_in_the_way(index):  # a long prompt lets short ones pass, but not its twins, which can reuse it
-                share, longest = -(-share // 2), lane.layout.max_rows
+            if lane.is_in_the_way(index):
+                share = -(-share // 2)
             if span := self._span(lane, lane.running[index], share, logit_rows - later, now_s):
                 spans.append(span)
                 rows -= span.rows
                 logit_rows -= len(span.scored) + span.draws
+                if span.sequence.length - span.sequence.computed > 1:
+                    longest = lane.layout.max_rows  # only short prompts pass it: a long one may be able to reuse it
             elif index >= len(lane.running):
                 break
         spans.sort(key=lambda span: span.rows > 1)

@@ -17,6 +17,7 @@ log = structlog.get_logger()
 
 MOST_FRUITLESS_ATTEMPTS = 4  # in a row, each lost with its worker before it gave a token
 MOST_ATTEMPTS = 32
+MOST_UNREAD_TOKENS = 1 << 18
 
 
 class Choice:
@@ -131,6 +132,10 @@ class Generation:
     def deliver(self, choice: Choice, event: TokenEvent) -> None:
         self._events.append((choice, event))
         self._dequeue(choice)
+        if len(self._events) > MOST_UNREAD_TOKENS:
+            self._end(
+                MeshError(408, f"The client fell {MOST_UNREAD_TOKENS} tokens behind the stream.", "client_too_slow")
+            )
         if self._decision:
             self._decision.add_done_callback(partial(self._report, time.monotonic() - self._placed_s))
             self._decision = None

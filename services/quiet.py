@@ -1,24 +1,27 @@
 """Settings that keep a Ray cluster on loopback, in one folder, on Serve's fast path, and silent."""
 
 import os
+import random
 import secrets
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 HEAD = "node:__internal_head__"  # the resource that only Ray's head node has
 
-_INGRESS_PORTS = 50
+_SINGLE_PORTS = range(20_000, 26_000)
+_INGRESS_PORTS = 30  # a block of them, from 26,000 on
 
 
-def free_port(preferred: int = 0) -> int:
-    """The preferred port if nothing listens there, or else any free one."""
-    try:
-        with socket.create_server(("127.0.0.1", preferred)) as probe:
-            return probe.getsockname()[1]
-    except OSError:
-        if not preferred:
-            raise
-        return free_port()
+def free_port(preferred: int | None = None) -> int:
+    """The preferred port if nothing listens there, or else another.
+
+    It lies below those that the system hands out, or one of Ray's many sockets could take it before it is used.
+    """
+    for port in filter(None, [preferred, *random.SystemRandom().sample(_SINGLE_PORTS, 100)]):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"No port from {_SINGLE_PORTS.start} to {_SINGLE_PORTS.stop} is free.")
 
 
 def ray_token_path(home: Path) -> Path:
@@ -56,7 +59,7 @@ def quiet_environment(scratch: Path, token_path: Path) -> dict[str, str]:
 
 def mesh_environment(scratch: Path) -> dict[str, str]:
     """The variables for the launcher and all its actors, Serve's included, on any cluster."""
-    first_port = 20_000 + secrets.randbelow(100) * 2 * _INGRESS_PORTS
+    first_port = 26_000 + secrets.randbelow(100) * 2 * _INGRESS_PORTS
     return {
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
         "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",

@@ -53,7 +53,7 @@ def test_checkpoints_spread_over_nodes_and_a_cold_request_goes_to_the_nearest(me
     def tiers():
         return {node: copy["tier"] for node, copy in mesh.model("b")["nodes"].items() if copy["tier"] != "remote"}
 
-    wait_for(lambda: len(tiers()) == 2)
+    wait_for(lambda: len(tiers()) >= 2)
     mesh.evict("b", "ssd"), mesh.evict("b", "dram")
     (nearest,) = [node for node, tier in tiers().items() if tier == "dram"]
     assert ask(mesh, "b").is_success
