@@ -151,7 +151,8 @@ class DecodePool:
         node, name = self._nodes[ray_node], f"decode-{next(self._worker_numbers)}"
         here: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": on_node(ray_node)}
         if not node.keepers:
-            loader = ray.remote(concurrency_groups={WATCH: 4})(TierLoader).options(max_concurrency=32, **here)
+            groups: dict[str, Any] = {"concurrency_groups": {WATCH: 4}}
+            loader = ray.remote(**groups)(TierLoader).options(max_concurrency=32, **here)
             self._keep(self._loaders, node.name, ray_node, lambda: loader.remote(node.settings.loader))
         worker = ray.remote(Worker).options(num_gpus=int(self._gpu), **here)
         self._keep(self._workers, name, ray_node, lambda: worker.remote(node.settings))
