@@ -134,7 +134,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, Cluster(Path(name), NODES) as cluster:
         models = [f"{model}={random_model(Path(name, model), 'tiny', seed)}" for seed, model in enumerate("ab")]
-        Path(name, "mesh.yaml").write_text("pools: {decode: {hang_timeout_s: 2}}")
+        Path(name, "mesh.yaml").write_text("device: cpu\npools: {decode: {hang_timeout_s: 2}}")
         with cluster.mesh(
             *models, "--dtype", "float32", "--dram", "256MiB", "--config", Path(name, "mesh.yaml")
         ) as mesh:

@@ -58,7 +58,10 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=SMOL["135M"])
     parser.add_argument("--rounds", type=int, default=2)
     options, rows = parser.parse_args(), []
-    with tempfile.TemporaryDirectory() as name, Mesh(Path(name), f"m={options.model}", "--workers", 2) as mesh:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        Mesh(Path(name), f"m={options.model}", "--workers", 2, "--device", "cpu") as mesh,
+    ):
         load_error, resume_error = estimate_errors(mesh, 20)
         mesh.add("m", options.model, min_replicas=2)
         for _ in range(options.rounds):
