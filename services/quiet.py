@@ -67,6 +67,7 @@ def mesh_environment(scratch: Path) -> dict[str, str]:
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",  # or a reload would cut streams after two minutes
         "RAY_SERVE_PORT_QUARANTINE_S": "60",  # which would otherwise be as long
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # or Serve kills a proxy that starts on a busy machine
         "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "0.1",
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0.1",
         "RAY_SERVE_HAPROXY_NBTHREAD": str(min(max((os.cpu_count() or 1) // 4, 1), 4)),
