@@ -135,7 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="the Azure LLM inference trace, as a CSV")
     add_llama_option(parser)
-    parser.add_argument("--requests", type=int, default=100)
+    parser.add_argument("--requests", type=int, default=60)
     parser.add_argument("--rate", type=float, default=1.0, help="requests a second")
     parser.add_argument("--shrink", type=float, default=16.0, help="divides every request's tokens")
     parser.add_argument("--plot", type=Path)

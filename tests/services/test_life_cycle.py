@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -121,10 +122,12 @@ def test_hanging_up_while_a_model_loads_frees_the_request(small):
     try:
         with pytest.raises(httpx.ReadTimeout):
             small.http.post("/v1/completions", json=SEEDED | {"model": "a"}, timeout=0.5)
-        (worker,) = small.status()["workers"]
+        wait_for(lambda: not small.status()["workers"][0]["waiting"], 10)
     finally:
-        os.kill(loader, signal.SIGCONT)
-    assert (worker["running"], worker["waiting"]) == (0, 0) and ask(small, "a")
+        with suppress(ProcessLookupError):  # it may have been replaced as hung
+            os.kill(loader, signal.SIGCONT)
+    wait_for(lambda: "event=abandoned" in small.log.read_text(), 10)
+    assert ask(small, "a")
 
 
 def test_a_damaged_checkpoint_is_fetched_again(small):

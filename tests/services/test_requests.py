@@ -98,7 +98,8 @@ def test_huge_and_bad_requests_do_not_stop_a_stream(mesh):
 
 def test_a_seeded_request_says_the_same_beside_others(client):
     def ask(seed):
-        return client.completions.create(model="tiny", prompt="hello", seed=seed, max_tokens=60).choices[0].text
+        settings = {"seed": seed, "max_tokens": 60, "extra_body": {"ignore_eos": True}}
+        return client.completions.create(model="tiny", prompt="hello", **settings).choices[0].text
 
     with ThreadPoolExecutor(12) as threads:
         texts = list(threads.map(ask, [None, None, 7] * 4))
