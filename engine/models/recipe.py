@@ -37,23 +37,14 @@ class ModelPlanner:
         family = FAMILIES[config.model_type](config)
         if family.architecture.heads % family.architecture.kv_heads:
             raise ValueError("its attention heads are not a multiple of its key-value heads.")
-        name = family.modules["embedding"].sources[0] + ".weight"
-        if (
-            config.tie_word_embeddings
-            and "lm_head.weight" in tensors
-            and not {name, name.removeprefix(family.base_prefix)} & tensors.keys()
-        ):
-            family = family._replace(
-                modules={**family.modules, "embedding": family.modules["head"]}
-            )  # saved under its other name
+        if config.tie_word_embeddings:
+            family = _with_either_tied_name(family, tensors)
         embedding = _find(family.modules["embedding"].sources[0] + ".weight", family, tensors)
         architecture = replace(family.architecture, dtype=self.dtype or cast(DType, tensors[embedding].dtype))
-        plans = list(self._tensors(family._replace(architecture=architecture), tensors, config.tie_word_embeddings))
+        plans = tuple(self._tensors(family._replace(architecture=architecture), tensors, config.tie_word_embeddings))
         files = export_text(folder, config)
         chat = json.loads(files["text.json"])["chat_template"] is not None
-        return Recipe(
-            tuple(plans), {"family": config.model_type, "chat": chat, "architecture": asdict(architecture)}, files
-        )
+        return Recipe(plans, {"family": config.model_type, "chat": chat, "architecture": asdict(architecture)}, files)
 
     def _tensors(self, family: Family, tensors: Mapping[str, SourceTensor], tied: bool) -> Iterator[TensorPlan]:
         architecture = family.architecture
@@ -99,6 +90,14 @@ def _read_config(folder: Path) -> Any:
         return CONFIG_MAPPING[kind].from_dict(settings)
     except Exception as error:  # transformers reports a bad field with any of a dozen exception types
         raise ValueError(f"its config.json is not valid: {error}") from error
+
+
+def _with_either_tied_name(family: Family, tensors: Mapping[str, SourceTensor]) -> Family:
+    """A tied table may have been saved only as the head."""
+    name = family.modules["embedding"].sources[0] + ".weight"
+    if {name, name.removeprefix(family.base_prefix)} & tensors.keys() or "lm_head.weight" not in tensors:
+        return family
+    return family._replace(modules={**family.modules, "embedding": family.modules["head"]})
 
 
 def _find(name: str, family: Family, tensors: Mapping[str, SourceTensor]) -> str:
